@@ -30,7 +30,9 @@ _TRIAL_SOURCE = b"""\
 #include <cuda.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <functional>
+#ifndef __CUDA_ARCH__  // nvcc has one front end for all passes.
+#include <algorithm>
+#endif
 
 __global__ void convert(const __half* from, __nv_bfloat16* to) { *to = __float2bfloat16(__half2float(*from)); }
 

@@ -26,9 +26,15 @@ from moedoctor.probes.process import TRIAL_TIMEOUT, Outcome, run, threads
 from moedoctor.probes.python import Python
 from moedoctor.probes.search import cuda_dirs, split_flags
 
+# nvcc has one front end for both passes, so only the host's reads the standard headers.
+# <chrono> breaks gcc 10.3 and some clangs, which count as gcc 4. With a later gcc, C++20's would only double the time.
 _KERNEL = """\
+#ifndef __CUDA_ARCH__
+#if __GNUC__ < 11 || __cplusplus < 202002L
 #include <chrono>
+#endif
 #include <functional>
+#endif
 #include <cuda_fp16.h>
 #if __CUDACC_VER_MAJOR__ >= 11
 #include <cuda_bf16.h>

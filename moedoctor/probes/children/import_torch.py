@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 
 
 def main(*first_entries: str) -> dict[str, Any]:
+    gc.disable()  # It takes a fifth of the import's time, and this process ends soon.
     sys.path[:0] = first_entries
     try:
         import torch
