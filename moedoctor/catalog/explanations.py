@@ -65,7 +65,8 @@ EXPLANATIONS = {
         "The toolkit's headers clash with glibc",
         "glibc 2.41 and 2.42 declare maths functions (`sinpi`, `cospi`, `rsqrt`) that older toolkits declare "
         "differently. The error speaks of an incompatible exception specification in `mathcalls.h`.",
-        "Use CUDA 13.0 or later with glibc 2.41, and 13.2 or later with 2.42. Or use conda-forge's gcc, which "
+        "Put the toolkit's include folder in `CPLUS_INCLUDE_PATH`: nvcc allows the difference in system headers. Or "
+        "use CUDA 13.0 or later with glibc 2.41, and 13.2 or later with 2.42. Or use conda-forge's gcc, which "
         "brings older glibc headers of its own.",
     ),
     "toolkit.fetch-failed": Explanation(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 # The first and last torch with an official wheel for each CUDA; None where wheels are still made.
 # pytorch/pytorch RELEASE.md, and https://pytorch.org/get-started/previous-versions/
 TORCH_WHEELS = {
@@ -37,6 +39,26 @@ GCC_FOR_SYMBOL_VERSION = {
     **{f"GLIBCXX_3.4.{n}": gcc for n, gcc in enumerate((5, 5, 6, 7, 7, 8, 9, 9, 10, 11, 12, 13, 13, 14, 15), 20)},
     **{f"CXXABI_1.3.{n}": gcc for n, gcc in enumerate((5, 5, 6, 7, 9, 11, 13, 14), 8)},
 }
+
+# conda-forge's package for a CUDA header or library, by the start of its name. The first that fits is taken.
+_CONDA_PACKAGES = {
+    r"(cublas|cusparse(?!Lt)|cusolver|curand|cufft|cufile|nvjpeg)": r"lib\1-dev",
+    r"(nccl|cudnn)": r"\1",
+    r"nvrtc": "cuda-nvrtc-dev",
+    r"nvml|nvidia-ml": "cuda-nvml-dev",
+    r"nvtx3/|nvToolsExt": "cuda-nvtx-dev",
+    r"cuda_profiler_api|cudaProfiler": "cuda-profiler-api",
+    r"(cub|thrust|cuda|nv)/": "cuda-cccl",
+    r"cuda$": "cuda-driver-dev",
+    r"cuda(rt|devrt|_runtime|_fp|_bf|\.h)": "cuda-cudart-dev",
+}
+
+
+def conda_package(name: str) -> str | None:
+    """`name` is as in "cusparse.h", or "cusparse" for the library."""
+    matches = ((re.match(pattern, name), package) for pattern, package in _CONDA_PACKAGES.items())
+    return next((match.expand(package) for match, package in matches if match), None)
+
 
 # Import names that extensions often need and do not declare, with their names on PyPI.
 DISTRIBUTIONS = {

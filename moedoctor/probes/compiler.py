@@ -47,6 +47,11 @@ class Compiler:
     c_path: Path | None = None
     """The C compiler that goes with it."""
 
+    @property
+    def is_condas(self) -> bool:
+        """These bring C headers of their own, and do not search the system's."""
+        return self.path is not None and "-conda" in real(self.path).name
+
     def __str__(self) -> str:
         kind = Path(self.name).name if self.family == "other" else self.family
         return f"{kind} {self.version}" if self.version else self.name

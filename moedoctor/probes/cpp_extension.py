@@ -45,6 +45,8 @@ class CppExtension:
     refused_compilers: tuple[tuple[str, str, str], ...] = ()
     """From its own table, which differs from NVIDIA's: ("gcc", "11.7", "12.0") refuses gcc 12.0 and later."""
     no_op_flag: str = "--version"
+    compares_through_setuptools: bool = False
+    """Whether it compares CUDA versions with the copy of `packaging` that is inside setuptools."""
 
     def refuses_from(self, family: str, cuda: Version) -> Version | None:
         key = (family, f"{cuda.major}.{cuda.minor}")
@@ -85,13 +87,18 @@ def read_cpp_extension(torch: Path) -> CppExtension | None:
         has_headers=all(os.path.isfile(headers / name) for name in ("ATen/ATen.h", "torch/extension.h")),
         prefixes_ccache="TORCH_NO_COMPILER_WRAPPER" in source,
         refused_compilers=tuple(_refused_compilers(source)),
+        compares_through_setuptools="from pkg_resources import packaging" in source and "CUDA_MISMATCH" in source,
     )
 
 
 def _refused_compilers(source: str) -> Iterator[tuple[str, str, str]]:
-    row = r"""(?m)^\s*['"]([0-9.]+)['"]:.*\(([0-9]+), ([0-9]+)[0-9, ]*\)\),?\s*$"""
+    row = r"""(?m)^\s*['"]([0-9.]+)['"]:.*\(([0-9]+), ([0-9]+)(?:, ([0-9]+))?\)\),?\s*$"""
+    # Up to 1.13 the table has the last version that is taken, and later the first that is not.
+    is_inclusive = bool(re.search(r"compiler_version > ", source))
     for family, table in re.findall(r"(?ms)^CUDA_(GCC|CLANG)_VERSIONS\b(.*?)^}", source):
-        yield from ((family.lower(), cuda, f"{major}.{minor}") for cuda, major, minor in re.findall(row, table))
+        for cuda, major, minor, patch in re.findall(row, table):
+            first = int(patch or 0) + is_inclusive
+            yield family.lower(), cuda, f"{major}.{minor}.{first}" if first else f"{major}.{minor}"
 
 
 def _differs_from_record(torch: Path) -> bool:

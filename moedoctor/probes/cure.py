@@ -19,6 +19,9 @@ from moedoctor.probes.trial import ExtensionTrial
 Change = Mapping[str, str | None]
 """New values of variables; None unsets one."""
 
+SYSTEM_HEADERS = "CPLUS_INCLUDE_PATH"
+"""Between system headers, nvcc lets pass the declarations in which an older toolkit and a newer glibc differ."""
+
 _OF_ANY_COMPILER = ("CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH", "LD_LIBRARY_PATH", "TMPDIR")
 _OF_HOST_CODE = ("CXXFLAGS", "CFLAGS", "CPPFLAGS")
 _OF_LINKING = ("LDFLAGS", "LIBRARY_PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", *_OF_HOST_CODE)
@@ -30,7 +33,7 @@ _SUSPECTS = {
 }
 _PLAIN = re.compile(
     r"unsupported (GNU|clang) version|cannot find -lcudart"
-    r"|unrecognized command.line option .{1,3}-std=c\+\+2"
+    r"|unrecognized command.line option .{1,3}-std=c\+\+2|-linux-gnu/python[^/]+/pyconfig\.h"
 )
 _MOST_COMPILERS = 3
 
@@ -66,6 +69,9 @@ def _changes(
     failed: ExtensionTrial, tools: ExtensionTools, compilers: Sequence[Compiler], env: Mapping[str, str]
 ) -> Iterator[Change]:
     """The likeliest first, and among those the smallest."""
+    if "exception specification is incompatible" in failed.output and tools.toolkit:
+        folders = [*map(str, tools.toolkit.include_dirs[:1]), *filter(None, [env.get(SYSTEM_HEADERS)])]
+        yield {SYSTEM_HEADERS: ":".join(folders)}
     suspects = [
         name for name in _SUSPECTS[failed.failed_step or ""] if env.get(name) or (name, env.get(name)) == ("TMPDIR", "")
     ]

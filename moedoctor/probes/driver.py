@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.version import Version
 
 from moedoctor.probes.children import ask
+from moedoctor.probes.files import matching
 from moedoctor.probes.toolkit import cuda_version
 
 _TIMEOUT = 25.0
@@ -44,6 +46,8 @@ class Driver:
     libcuda: Path | None = None
     problem: str | None = None
     """Why the probe gave no answer. This is not the same as having no driver."""
+    works_without: Path | None = None
+    """After a failure: a folder of LD_LIBRARY_PATH without which the driver answers."""
 
     @property
     def is_stub(self) -> bool:
@@ -64,3 +68,16 @@ def probe_driver(*, start_cuda: bool = False, load_cuda: bool = False, env: Mapp
         libcuda=Path(libcuda) if libcuda else None,
         **answer,
     )
+
+
+def examine_driver(*, start_cuda: bool) -> Driver:
+    """After a failure, try without the first folder that can hide the driver's own libraries."""
+    driver = probe_driver(start_cuda=start_cuda, load_cuda=True)
+    entries = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    holders = [each for each in entries if each and matching(each, "libcuda.so.1", "libnvidia-ml.so.1")]
+    if driver.problem or not (driver.cuda_status or driver.nvml_status) or not holders:
+        return driver
+    env = {**os.environ, "LD_LIBRARY_PATH": ":".join(each for each in entries if each != holders[0])}
+    other = probe_driver(start_cuda=start_cuda, load_cuda=True, env=env)
+    is_cured = other.cuda_status == 0 and (driver.cuda_status or not other.nvml_status)
+    return replace(driver, works_without=Path(holders[0]).absolute()) if is_cured else driver

@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 import platform
 import re
+import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from moedoctor import store
+from moedoctor.build.fetch import find_conda
 from moedoctor.catalog.compatibility import OLDEST_TORCH_FOR_MOECORE
 from moedoctor.catalog.packages import KNOWN_PACKAGES, compiled_names
 from moedoctor.probes.compiler import Compiler, find_compilers
 from moedoctor.probes.cure import find_cure, is_plain_failure
-from moedoctor.probes.driver import Driver, probe_driver
+from moedoctor.probes.driver import Driver, examine_driver
 from moedoctor.probes.environment_modules import CudaModule, find_cuda_modules
 from moedoctor.probes.extension import ExtensionTools, predict_extension_tools
 from moedoctor.probes.files import path_folders, read_text
@@ -90,6 +92,9 @@ class Host:
     cuda_modules: tuple[CudaModule, ...] = ()
     address_space: int | None = None
     """In bytes, where `ulimit -v` limits it."""
+    conda: str | None = None
+    """How to start conda, mamba or micromamba."""
+    has_apt: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,7 +161,7 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
     quick = request.quick
     packages = [*(name.partition(".")[0] for name in request.modules), *([] if request.modules else KNOWN_PACKAGES)]
     with remembering_hangs(), threads() as pool:
-        driver = pool.submit(probe_driver, start_cuda=not quick, load_cuda=True)
+        driver = pool.submit(examine_driver, start_cuda=not quick)
         tools = pool.submit(predict_extension_tools)
         wanted = ["moecore", *packages, *(name for package in packages for name in compiled_names(package))]
         python = probe_python(executable, packages=wanted)
@@ -222,6 +227,8 @@ def probe_host() -> Host:
         windows_libcuda=next(from_windows, None) if wsl else None,
         cuda_modules=find_cuda_modules(),
         address_space=_address_space(),
+        conda=find_conda(),
+        has_apt=bool(shutil.which("apt-get")),
     )
 
 

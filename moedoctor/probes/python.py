@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import mmap
+import os
+import platform
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -68,6 +70,11 @@ class Python:
     extension_suffixes: tuple[str, ...] = ()
     user_site: Path | None = None
     """None unless it is on the import path."""
+    conda_prefix: Path | None = None
+    """The conda environment that it, or the interpreter behind its venv, belongs to."""
+    setuptools: Version | None = None
+    multiarch_headers: Path | None = None
+    """Debian's Python.h includes <x86_64-linux-gnu/python3.X/pyconfig.h>, which conda's compilers do not find."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,7 @@ def probe_python(
         for name, found in answer["copies"].items()
     }
     torch = read_torch(copies["torch"][0].path, sys_path) if copies["torch"] else None
+    include_dirs = tuple(map(Path, filter(None, answer["include_dirs"])))
     return Python(
         executable=Path(answer["executable"] or executable),
         version=Version(answer["version"]),
@@ -112,9 +120,12 @@ def probe_python(
         sys_path=sys_path,
         copies=copies,
         torch=torch,
-        include_dirs=tuple(map(Path, filter(None, answer["include_dirs"]))),
+        include_dirs=include_dirs,
         lib_dirs=tuple(map(Path, filter(None, answer["lib_dirs"]))),
         user_site=Path(answer["user_site"]) if answer["user_site"] else None,
+        conda_prefix=Path(answer["conda_prefix"]) if answer["conda_prefix"] else None,
+        setuptools=_setuptools_version(sys_path),
+        multiarch_headers=_multiarch_headers(include_dirs),
         abi_flags=answer["abi_flags"],
         extension_suffixes=tuple(answer["extension_suffixes"]),
     )
@@ -158,6 +169,16 @@ def first_entries(python: Python) -> list[str]:
     """Children leave the working directory off their path, but it may hold a copy that wins."""
     sources = {copy.source for copies in python.copies.values() for copy in copies[:1]}
     return [""] if "working directory" in sources else []
+
+
+def _setuptools_version(sys_path: Sequence[Path]) -> Version | None:
+    records = (record for site in sys_path for record in matching(site, "setuptools-[0-9]*-info"))
+    return next((_parse_version(record.stem.split("-")[1]) for record in records), None)
+
+
+def _multiarch_headers(include_dirs: Sequence[Path]) -> Path | None:
+    folders = (each.parent / f"{platform.machine()}-linux-gnu" / each.name for each in include_dirs)
+    return next(filter(os.path.isdir, folders), None)
 
 
 def _read_archs(library: Path) -> tuple[str, ...]:

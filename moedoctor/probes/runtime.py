@@ -10,6 +10,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from moedoctor.catalog.releases import GCC_FOR_SYMBOL_VERSION
 from moedoctor.probes.files import matching, read_text, real
 from moedoctor.probes.loader import Library, Loader
 from moedoctor.probes.python import Python
@@ -43,6 +44,8 @@ class Runtime:
     headers: Mapping[str, Found] = field(default_factory=dict)
     libcudart: Found | None = None
     """What -lcudart finds."""
+    libstdcxx_gcc: int | None = None
+    """The newest gcc whose output loads with torch's libstdc++; None where no limit is known."""
 
 
 def probe_runtime(python: Python, loader: Loader, search: SearchPaths) -> Runtime:
@@ -69,6 +72,15 @@ def probe_runtime(python: Python, loader: Loader, search: SearchPaths) -> Runtim
         not_found=tuple(sorted(loader.not_found)),
         headers=headers,
         libcudart=search.library("cudart"),
+        libstdcxx_gcc=_libstdcxx_gcc(loader),
+    )
+
+
+def _libstdcxx_gcc(loader: Loader) -> int | None:
+    library = loader.loaded.get("libstdc++.so.6")
+    offered = loader.read(library.path).versions_defined if library and library.path else ()
+    return min(
+        (gcc - 1 for name, gcc in GCC_FOR_SYMBOL_VERSION.items() if offered and name not in offered), default=None
     )
 
 
@@ -88,6 +100,8 @@ def library_version(path: Path) -> Version | None:
     else:
         macro = re.search(r"#define\s+CUDART_VERSION\s+([0-9]+)", read_text(include / "cuda_runtime_api.h", 1 << 16))
         beside = cuda_version(int(macro[1])) if macro else None
+        # Every CUDA 11 names it libcudart.so.11.0.
+        named = Version("11") if named == Version("11.0") else named
     return beside if beside and named and beside.major == named.major else named
 
 

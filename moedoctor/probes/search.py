@@ -19,6 +19,7 @@ from moedoctor.probes.toolkit import Toolkit
 # Nearly every CUDA extension includes ATen/cuda/CUDAContext.h, which includes these.
 TORCH_CUDA_HEADERS = ("cublas_v2.h", "cusparse.h", "cusolverDn.h")
 
+_SYSTEM_INCLUDES = ("/usr/local/include", "/usr/include")
 _PREFIX_VARIABLES = ("CONDA_PREFIX", "NCCL_HOME", "NCCL_ROOT", "EBROOTNCCL")
 
 
@@ -69,6 +70,10 @@ def probe_search_paths(python: Python, tools: ExtensionTools, env: Mapping[str, 
         includes += map(Path, re.findall(r"(?m)^ (.+)$", listing.partition("End of search list")[0]))
         listed = re.findall(r"(?m)^libraries: =?(.*)$", run([cxx, "-print-search-dirs"], env=english).stdout)
         libraries += [Path(os.path.normpath(entry)) for line in listed for entry in line.split(":")]
+    else:
+        # What the system's compiler will search, once there is one.
+        includes += [Path(entry) for entry in (*env.get("CPATH", "").split(":"), *_SYSTEM_INCLUDES) if entry]
+        libraries += matching("/usr", "lib/*-linux-gnu", "lib64", "lib")
     libraries += map(Path, filter(None, env.get("LIBRARY_PATH", "").split(":")))
     libraries += matching("/usr/local", "lib/*-linux-gnu", "lib64", "lib")  # The linker's own.
 

@@ -46,6 +46,9 @@ void launch() { widen<<<1, 1>>>(nullptr, nullptr); }
 """
 # Streams and exceptions make it need the symbol versions of this compiler's libstdc++, as real extensions do.
 _HOST = """\
+#if __has_include(<Python.h>)
+#include <Python.h>
+#endif
 #include <functional>
 #include <iostream>
 #include <stdexcept>
@@ -134,6 +137,7 @@ def _plan(python: Python, tools: ExtensionTools, standard: int, env: Mapping[str
     is_cached = extension and extension.prefixes_ccache and not env.get("TORCH_NO_COMPILER_WRAPPER")
     ccache = ["ccache"] if is_cached and shutil.which("ccache", path=env.get("PATH")) else []
     compile_host = [*ccache, *cxx, *flags("CPPFLAGS", "CFLAGS", "CXXFLAGS"), "-fPIC", std, "-MD", "-c", "host.cpp"]
+    compile_host += [f"-I{folder}" for folder in dict.fromkeys(python.include_dirs)]
     link = [*cxx, "-shared", *flags("LDFLAGS"), "-o", "trial.so", "host.o"]
     if not (tools.home and tools.toolkit):
         return {"c++": compile_host, "link": link}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from moedoctor.fixes import export, prepend
 from moedoctor.probes.binary import TORCH_LIBRARY, Binary, Undefined, cuda_major
 from moedoctor.probes.facts import Facts
 from moedoctor.probes.loader import Library
+from moedoctor.rules import downloads
 from moedoctor.rules.fixes import drop_from_list, install_torch, some
 
 DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
@@ -178,8 +178,5 @@ def _too_old(facts: Facts, binary: Binary, library: Library, rebuild: Fix) -> Fi
         )
     if not newest.startswith(("GLIBCXX_", "CXXABI_")):
         return Finding("loader.wrong-library", "error", summary, evidence, tuple(fixes))
-    prefix = facts.variables.get("CONDA_PREFIX")
-    if prefix and library.path and library.path.is_relative_to(prefix):
-        update = shlex.join(["conda", "update", "-p", prefix, "-c", "conda-forge", "libstdcxx-ng"])
-        fixes.insert(-1, Fix("Update the environment's libstdc++.", update))
+    fixes[-1:-1] = downloads.newer_libstdcxx(facts, f"{library.path}: {newest}")
     return Finding("loader.libstdcxx-too-old", "error", summary, evidence, tuple(fixes))

@@ -19,15 +19,17 @@ from moedoctor.catalog.compatibility import (
 )
 from moedoctor.catalog.known_bugs import KNOWN_BUGS, KnownBug
 from moedoctor.findings import Finding, Fix, Severity
-from moedoctor.fixes import conda_create, export
+from moedoctor.fixes import export
 from moedoctor.probes.compiler import LAUNCHERS, Compiler
 from moedoctor.probes.extension import CCBIN_FLAG, ChosenCompiler
 from moedoctor.probes.facts import Facts
 from moedoctor.probes.toolkit import Toolkit
-from moedoctor.rules.fixes import link_into_store
+from moedoctor.rules import downloads
+from moedoctor.rules.fixes import link_into_store, show_pyconfig
 
 _HOST_ROLE = "nvcc's host compiler"
 _CXX_ROLE = "torch's C++ compiler"
+_OLDEST_ON_OFFER, _NEWEST_ON_OFFER = 7, 15
 
 
 def presence(facts: Facts) -> Iterator[Finding]:
@@ -154,16 +156,18 @@ def switch_compiler(
             continue
         if (avoid and avoid.path in (compiler.path, compiler.c_path)) or known_bugs(facts, compiler):
             continue
+        if toolkit and toolkit.layout == "debian" and compiler.is_condas:
+            continue
         if not (toolkit and _exceeded_limit(compiler, toolkit)) and not _refused_by_torch(facts, compiler):
             return (Fix(f"Use {compiler}.", _select(facts, compiler)),)
-    while newest and newest > 6 and known_bugs(facts, Compiler("gcc", family="gcc", version=Version(f"{newest}.4"))):
-        newest -= 1
-    wanted = f"gcc {oldest} to {newest}" if oldest and newest else "g++"
-    command = conda_create(f"gcc{newest or ''}", f"gxx={newest}" if newest else "gxx")
-    return (
-        Fix(f"Install {wanted} from conda-forge, which needs no root, and name it in CC and CXX.", command),
-        Fix(f"Install {wanted} with the system's package manager."),
-    )
+    majors = range(max(oldest, _OLDEST_ON_OFFER), (newest or _NEWEST_ON_OFFER) + 1)
+    late_releases = {major: Compiler("g++", family="gcc", version=Version(f"{major}.4")) for major in majors}
+    sound = [
+        major for major, gcc in late_releases.items() if not (known_bugs(facts, gcc) or _refused_by_torch(facts, gcc))
+    ]
+    if not sound:
+        return (Fix("Use another toolkit: no gcc is known to suit both this one and torch."),)
+    return downloads.compiler(facts, sound)
 
 
 def known_bugs(facts: Facts, compiler: Compiler) -> list[KnownBug]:
@@ -182,4 +186,4 @@ def _select(facts: Facts, compiler: Compiler) -> str:
     variables = {"CC": str(compiler.c_path or compiler.path), "CXX": str(compiler.path)}
     if facts.extension_tools.nvcc_host.variable == "NVCC_APPEND_FLAGS":
         variables["NVCC_APPEND_FLAGS"] = CCBIN_FLAG.sub("", facts.variables["NVCC_APPEND_FLAGS"]).strip()
-    return export(**variables)
+    return " && ".join([export(**variables), *(show_pyconfig(facts) if compiler.is_condas else ())])

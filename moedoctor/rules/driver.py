@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from packaging.version import Version
 
@@ -10,6 +10,8 @@ from moedoctor.catalog.compatibility import OLDEST_DRIVER
 from moedoctor.findings import Finding, Fix, Severity
 from moedoctor.fixes import prepend
 from moedoctor.probes.facts import Facts
+from moedoctor.probes.loader import Library
+from moedoctor.rules.binary import unload
 from moedoctor.rules.fixes import drop_from_list, install_torch
 from moedoctor.rules.toolkit import switch_toolkit
 
@@ -38,8 +40,11 @@ def health(facts: Facts) -> Iterator[Finding]:
         yield hidden
     elif driver.cuda_status in _CUDA_MISMATCHES or driver.nvml_status == _NVML_MISMATCH:
         summary = "The driver's libraries do not match its kernel module"
-        fixes = (*_unload(facts), _REBOOT)
+        fixes = _unload(facts) if driver.works_without else (*_unload(facts), _REBOOT)
         yield Finding("driver.mismatch", "warning" if driver.cuda_status == 0 else "error", summary, evidence, fixes)
+    elif driver.works_without and driver.cuda_status:
+        summary = f"The libcuda in {driver.works_without} hides the driver's own"
+        yield Finding("loader.wrong-library", "error", summary, evidence, _unload(facts))
     elif not driver.cuda and driver.nvml_status in _NVML_ABSENT:
         summary = "No NVIDIA driver was found, so nothing can run on a GPU here"
         yield Finding("driver.missing", "warning", summary, (), (_install_driver(facts),))
@@ -91,15 +96,19 @@ def against_nvrtc(facts: Facts) -> Iterator[Finding]:
     # One that torch has loaded wins over the toolkit's.
     nvrtc = loaded or (facts.torch.nvrtc if facts.torch else None) or (toolkit.nvrtc if toolkit else None)
     if nvrtc and nvrtc.version and facts.driver.cuda and nvrtc.version.major == facts.driver.cuda.major:
-        yield from nvrtc_is_ahead(facts, nvrtc.version, str(nvrtc.path), "warning")
+        yield from nvrtc_is_ahead(facts, nvrtc.version, str(nvrtc.path), "warning", facts.runtime.displaced)
 
 
-def nvrtc_is_ahead(facts: Facts, version: Version | None, subject: str, severity: Severity) -> Iterator[Finding]:
+def nvrtc_is_ahead(
+    facts: Facts, version: Version | None, subject: str, severity: Severity, libraries: Sequence[Library]
+) -> Iterator[Finding]:
+    """A variable may have brought it in, if it is among `libraries`."""
     cuda = facts.driver.cuda
     if version and cuda and version.release[:2] > cuda.release:
         summary = f"NVRTC {version} writes PTX that is too new for the driver"
         evidence = (f"{subject}. Code that loads its PTX fails with error 222.", _identify(facts))
         fixes = (
+            *(fix for each in libraries if each.name.startswith("libnvrtc.") for fix in unload(facts, each)),
             Fix(f"Use a torch and a toolkit for CUDA {cuda} or earlier."),
             Fix(f"Upgrade to a driver for CUDA {version}."),
         )
@@ -128,6 +137,9 @@ def _no_gpu(facts: Facts) -> Finding:
 def _unload(facts: Facts) -> tuple[Fix, ...]:
     """Drop a libcuda that is not the driver's own: a stub, or a forward-compatibility package."""
     libcuda = facts.driver.libcuda
+    if folder := facts.driver.works_without:
+        summary = f"Take {folder} out of LD_LIBRARY_PATH. The driver answers without it."
+        return (Fix(summary, drop_from_list(facts, "LD_LIBRARY_PATH", folder)),)
     if not libcuda or (not facts.driver.is_stub and "compat" not in str(libcuda.parent)):
         return ()
     command = drop_from_list(facts, "LD_LIBRARY_PATH", libcuda.parent)

@@ -28,6 +28,15 @@ def link_into_store(facts: Facts, target: Path, name: str, variable: str) -> str
     return f"mkdir -p {shlex.quote(str(folder))} && {link} && {prepend(variable, folder)}"
 
 
+def show_pyconfig(facts: Facts) -> list[str]:
+    """The command, if one is needed, with which conda's compilers find all of Debian's Python headers."""
+    if not (headers := facts.python.multiarch_headers):
+        return []
+    folder = facts.home / "links" / headers.name
+    inner = shlex.quote(str(folder / headers.parent.name))
+    return [f"mkdir -p {inner} && ln -sf {shlex.quote(str(headers))} {inner} && {prepend('CPATH', folder)}"]
+
+
 def drop_from_list(facts: Facts, variable: str, folder: Path) -> str | None:
     """The command that takes `folder` out of a colon-separated variable; None if it is not spelt so there."""
     entries = facts.variables.get(variable, "").split(":")

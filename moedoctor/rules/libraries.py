@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from moedoctor.findings import Finding, Fix, Severity
-from moedoctor.fixes import PYTHON_WITH_HEADERS, debian_python_headers, prepend
+from moedoctor.fixes import prepend
 from moedoctor.probes.facts import Facts
 from moedoctor.probes.search import TORCH_CUDA_HEADERS, Found
-from moedoctor.rules import toolkit
+from moedoctor.rules import downloads, toolkit
 from moedoctor.rules.binary import unload
 from moedoctor.rules.fixes import link_into_store, some
 
@@ -46,14 +46,21 @@ def missing_headers(
         if lacking := [name for name in names if name not in spares]:
             what = "NCCL's development package" if is_nccl else f"the toolkit's packages that have {some(lacking)}"
             install = f"Install {what}, for the same CUDA version."
-            fixes = [Fix(f"{install} Then show the compiler the rest.", fixes[0].command) if fixes else Fix(install)]
+            if command := downloads.toolkit_parts(facts, names):
+                fixes = [Fix(install, command)]
+            else:
+                fixes = [
+                    Fix(f"{install} Then show the compiler the rest.", fixes[0].command) if fixes else Fix(install)
+                ]
         evidence = (*(f"{name} is included at {places[name]}." for name in names[:4] if name in places), *notes)
         yield Finding(finding_id, severity, f"A build would not find {some(names)}", evidence, tuple(fixes))
 
 
 def missing_library(facts: Facts, name: str, found: Found, severity: Severity, why: str) -> Finding:
     summary, evidence, spare = f"The linker would not find -l{name}", [why], found.spare
-    if spare is None and name == "cuda":
+    if spare is None and (command := downloads.toolkit_parts(facts, [name])):
+        fix = Fix("Add it to the toolkit.", command)
+    elif spare is None and name == "cuda":
         fix = Fix("Install the toolkit's stub (cuda-driver-dev), and add its stubs folder to LIBRARY_PATH only.")
     elif spare is None:
         fix = Fix(f"Install the development package that has lib{name}.so, or add its folder to LIBRARY_PATH.")
@@ -96,13 +103,7 @@ def python_headers(facts: Facts) -> Iterator[Finding]:
     if found and not found.path and python.version:
         severity: Severity = "error" if facts.project or facts.extension_tools.toolkit else "warning"
         evidence = (f"It is not in {some(list(dict.fromkeys(map(str, python.include_dirs))))}.",)
-        is_the_systems = any(folder.is_relative_to("/usr/include") for folder in python.include_dirs)
-        fixes = (
-            PYTHON_WITH_HEADERS,
-            debian_python_headers(f"{python.version.major}.{python.version.minor}")
-            if is_the_systems
-            else Fix("Install this Python again, with its include folder."),
-        )
+        fixes = downloads.python_headers(facts, python.version)
         yield Finding(
             "python.headers-missing", severity, "Python.h is not found, so no extension compiles", evidence, fixes
         )

@@ -160,8 +160,8 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
         more = (f"{len(others)} more of its files have the same fault.",) if others else ()
         yield replace(first, evidence=(*first.evidence, *more))
     yield from gpu_fit(facts, module.name, in_use, rebuild)
-    if any(binary.loads_nvrtc_ptx for binary in in_use):
-        yield from nvrtc_is_ahead(facts, module.nvrtc, f"{module.name} asks it for PTX only", "error")
+    for binary in [each for each in in_use if each.loads_nvrtc_ptx][:1]:
+        yield from nvrtc_is_ahead(facts, module.nvrtc, f"{module.name} asks it for PTX only", "error", binary.libraries)
 
 
 def _of_its_owner(facts: Facts, module: Module, binary: Binary) -> Fix | None:

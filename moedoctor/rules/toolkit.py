@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moedoctor.findings import Finding, Fix
-from moedoctor.fixes import conda_create, export, prepend
+from moedoctor.fixes import export, prepend
 from moedoctor.probes.extension import CudaHome
 from moedoctor.probes.facts import FLAG_VARIABLES, INCLUDE_VARIABLES, Facts
 from moedoctor.probes.toolkit import Toolkit
+from moedoctor.rules import downloads
 from moedoctor.rules.fixes import install_torch, pip
 
 
@@ -52,9 +53,8 @@ def named_nvcc(facts: Facts) -> Iterator[Finding]:
 
 
 def _no_toolkit(facts: Facts) -> Finding:
-    fetch = Fix("For moecore's kernels, fetch one into moecore's store.", "moedoctor build --fetch-toolkit")
     evidence = ("Nothing can be compiled for the GPU. Code that is already built needs no toolkit.",)
-    fixes = (*_load_module(facts), fetch, _install_toolkit(facts))
+    fixes = (*_load_module(facts), downloads.toolkit_for_torch(facts))
     return Finding("toolkit.missing", "warning", "No CUDA toolkit with a working nvcc was found", evidence, fixes)
 
 
@@ -107,15 +107,16 @@ def parts(facts: Facts) -> Iterator[Finding]:
         if fault := _fault(toolkit):
             finding_id, summary, evidence = fault
             if taken and toolkit.nvcc == taken.nvcc:
-                yield Finding(
-                    finding_id, "error", summary, (evidence,), (*_pin(facts, toolkit), *switch_toolkit(facts))
-                )
+                fixes = (*_repair(facts, toolkit), *switch_toolkit(facts))
+                yield Finding(finding_id, "error", summary, (evidence,), fixes)
             else:
                 yield Finding(finding_id, "warning", summary, (evidence, "torch does not take this toolkit."))
 
 
-def _pin(facts: Facts, toolkit: Toolkit) -> tuple[Fix, ...]:
-    """For NVIDIA's wheels in this interpreter's own environment."""
+def _repair(facts: Facts, toolkit: Toolkit) -> tuple[Fix, ...]:
+    """For conda's packages, and for NVIDIA's wheels in this interpreter's own environment."""
+    if not toolkit.runtime_version and (command := downloads.toolkit_parts(facts, ["cuda_runtime.h", "cuda/std"])):
+        return (Fix("Install them.", command),)
     prefix, version = facts.python.prefix, toolkit.version
     if not (toolkit.layout == "wheel" and version and prefix and toolkit.root.is_relative_to(prefix)):
         return ()
@@ -155,7 +156,13 @@ def against_torch(facts: Facts) -> Iterator[Finding]:
     ):
         return
     summary = f"torch is built for CUDA {torch.cuda}, and the nvcc that it takes is {toolkit.version}"
-    if toolkit.version.major == torch.cuda.major:
+    setuptools, builder = facts.python.setuptools, torch.cpp_extension
+    is_strict = builder and builder.compares_through_setuptools and setuptools and setuptools.release < (49, 4)
+    if toolkit.version.major == torch.cuda.major and is_strict:
+        why = f"With setuptools {setuptools}, this torch cannot tell a minor difference from a major one, and stops."
+        fix = Fix("Install a newer setuptools.", pip(facts, "install", "setuptools>=49.4,<70"))
+        yield Finding("toolkit.torch-mismatch", "error", summary, (why,), (fix,))
+    elif toolkit.version.major == torch.cuda.major:
         evidence = ("torch warns of this and builds all the same. It rarely matters.",)
         yield Finding("toolkit.torch-mismatch", "info", summary, evidence)
     else:
@@ -187,7 +194,7 @@ def switch_toolkit(facts: Facts, *, may_keep: bool = False) -> tuple[Fix, ...]:
             distance = abs(toolkit.version.minor - wanted.minor) if wanted else 0
             ranked.append(((toolkit.layout in ("conda", "wheel"), distance, not is_taken), toolkit))
     if not ranked:
-        return (*_load_module(facts), _install_toolkit(facts))
+        return (*_load_module(facts), downloads.toolkit_for_torch(facts))
     _, best = min(ranked, key=lambda pair: pair[0])
     command = export(CUDA_HOME=best.root)
     if wanted and best.layout == "conda" and (headers := _unseen_headers(facts, best)):
@@ -211,11 +218,3 @@ def _load_module(facts: Facts) -> tuple[Fix, ...]:
     steps = [*(("unload", each.name) for each in modules if each.loaded), ("load", best.name)]
     command = " && ".join(shlex.join(["module", *step]) for step in steps)
     return (Fix(f"Load the cluster's CUDA {best.release}.", command),)
-
-
-def _install_toolkit(facts: Facts) -> Fix:
-    cuda = (facts.torch.cuda if facts.torch else None) or facts.driver.cuda
-    if not cuda or cuda.major < 12:
-        return Fix(f"Install {f'CUDA {cuda}' if cuda else 'a CUDA toolkit'} from NVIDIA, and set CUDA_HOME to it.")
-    command = conda_create(f"cuda-{cuda}", f"cuda-toolkit={cuda}")
-    return Fix(f"Install CUDA {cuda}, which needs no root, and set CUDA_HOME to that environment.", command)

@@ -12,7 +12,7 @@ from moedoctor.findings import Finding, Fix
 from moedoctor.fixes import export
 from moedoctor.probes.facts import Facts
 from moedoctor.probes.python import Torch, TorchImport
-from moedoctor.rules import toolkit, trial
+from moedoctor.rules import downloads, toolkit, trial
 from moedoctor.rules.binary import unload_or_unset
 from moedoctor.rules.fixes import check_again, drop_from_list, install_torch, pip, reinstall_torch, some
 from moedoctor.rules.import_errors import loader_error_id, out_of_address_space
@@ -123,8 +123,9 @@ def _cause_in_its_environment(facts: Facts, attempt: TorchImport, failure: Findi
         return Finding(finding_id, "error", summary, (), (reinstall,), (failure,))
     if finding_id:
         library = "glibc" if "glibc-" in finding_id else "libstdc++"
-        fix = Fix(f"Use a newer {library}, or a torch that is built for this system.")
-        return Finding(finding_id, "error", f"torch needs a newer {library} than loads here", (), (fix,), (failure,))
+        other = Fix(f"Use a newer {library}, or a torch that is built for this system.")
+        fixes = (*downloads.newer_libstdcxx(facts, error), other)
+        return Finding(finding_id, "error", f"torch needs a newer {library} than loads here", (), fixes, (failure,))
     if attempt.missing_module and attempt.missing_module.partition(".")[0] != "torch":
         summary = f"torch imports {attempt.missing_module}, which is not installed"
     elif (old := _NOT_IN_PACKAGE.search(error)) and old[2] != "torch":

@@ -14,11 +14,12 @@ from moedoctor.build import failure
 from moedoctor.catalog.compatibility import CUDA_FOR_GLIBC, CUDA_FOR_STANDARD
 from moedoctor.catalog.known_bugs import KNOWN_BUGS
 from moedoctor.findings import Finding, Fix
-from moedoctor.fixes import export
+from moedoctor.fixes import export, prepend
+from moedoctor.probes.cure import SYSTEM_HEADERS
 from moedoctor.probes.facts import FLAG_VARIABLES, Facts
 from moedoctor.probes.trial import ExtensionTrial
-from moedoctor.rules import compiler, installation, libraries, toolkit
-from moedoctor.rules.fixes import check_again
+from moedoctor.rules import compiler, downloads, installation, libraries, toolkit
+from moedoctor.rules.fixes import show_pyconfig
 
 _STANDARD_FLAG = re.compile(r"(?<!\S)--?std[= ](?:c|gnu)\+\+([012][0-9])(?!\S)")
 _SIGNATURES = (
@@ -34,6 +35,7 @@ _SIGNATURES = (
     ),
     (r"cannot (execute|find) .{1,3}(as|ld)\b", "compiler.missing", "lacks its assembler or linker, from binutils"),
 )
+_AS_SYSTEM_HEADERS = "Have the toolkit's headers read as system headers, where nvcc allows the difference."
 _STEPS = {"nvcc": "nvcc", "c++": "the C++ compiler", "link": "the link", "load": "loading it"}
 
 
@@ -65,11 +67,13 @@ def _explain(facts: Facts, trial: ExtensionTrial) -> Finding:
         return found
     name, value = next(iter(trial.cure.items()))
     command = f"unset {name}" if value is None else export(**{key: str(each) for key, each in trial.cure.items()})
+    if found.id == "toolkit.glibc-conflict" and name == SYSTEM_HEADERS:
+        return replace(found, fixes=(Fix(f"{_AS_SYSTEM_HEADERS} The trial passes after this.", command), *found.fixes))
     if name == "CC":
         fix = Fix(f"Use {trial.cure['CXX']}. The trial passes with it.", command)
         if " " in facts.variables.get("CC", "") and trial.failed_step == "nvcc":
             found = replace(found, summary="CC holds more than a program's name, and torch hands it to nvcc as one")
-        return replace(found, fixes=(fix,))
+        return replace(found, fixes=(fix, *downloads.newer_libstdcxx(facts, trial.output)))
     if name == "PATH":
         dropped = next(each for each in facts.variables["PATH"].split(":") if each not in str(value).split(":"))
         summary = f"The assembler or linker in {dropped} does not work with the compiler"
@@ -100,7 +104,7 @@ def _cause(facts: Facts, trial: ExtensionTrial, summary: str) -> Finding:
     other_compiler = compiler.switch_compiler(facts, avoid=host, among=() if trial.cure == {} else facts.compilers)
     for pattern, finding_id, words in _SIGNATURES:
         if line := next((line for line in trial.output.splitlines() if re.search(pattern, line)), None):
-            fixes = other_compiler
+            fixes = (*downloads.newer_libstdcxx(facts, line), *other_compiler)
             if finding_id == "loader.library-missing" and line.startswith("libcudart"):
                 summary, fixes = (
                     "What this toolkit links needs a libcudart that is not found",
@@ -115,6 +119,10 @@ def _cause(facts: Facts, trial: ExtensionTrial, summary: str) -> Finding:
                 summary = f"{host} {words}" if finding_id == "compiler.missing" else f"What {host} builds {words}"
             return Finding(finding_id, "error", summary, (line.strip()[:500],), fixes)
 
+    if host.is_condas and "/pyconfig.h" in trial.output and (commands := show_pyconfig(facts)):
+        summary = f"conda's {host} does not search /usr/include, where this Python keeps some of its headers"
+        evidence = (f"They are in {facts.python.multiarch_headers}.",)
+        return Finding("python.headers-missing", "error", summary, evidence, (Fix("Show it those.", commands[0]),))
     if locked := re.search(r"(?m)^(?:\S*sh: (?:line )?[0-9]+: )(/.+): Permission denied$", trial.output):
         program = os.path.normpath(locked[1])
         fix = Fix("As its owner, let it run.", shlex.join(["chmod", "a+rx", program]))
@@ -155,10 +163,12 @@ def known_failures(facts: Facts) -> Iterator[Finding]:
             evidence = (f"The error is in {bug.symptom} ({bug.source}). This was not tried here.",)
             fixes = compiler.switch_compiler(facts, avoid=host)
             yield Finding(bug.finding_id, "error" if bug.signature else "warning", summary, evidence, fixes)
-    # conda's compilers bring C headers of their own.
-    if not facts.trial and facts.host.glibc and "conda" not in host.name:
+    # Debian's toolkit has its headers among the system's.
+    if not facts.trial and facts.host.glibc and not host.is_condas and taken.layout != "debian":
         needed = [cuda for since, cuda in CUDA_FOR_GLIBC.items() if Version(facts.host.glibc) >= Version(since)]
-        if needed and taken.version < max(needed):
+        marked = facts.variables.get(SYSTEM_HEADERS, "").split(":")
+        unmarked = [folder for folder in taken.include_dirs[:1] if str(folder) not in marked]
+        if needed and taken.version < max(needed) and unmarked:
             summary = f"The headers of CUDA {taken.version} are known to clash with glibc {facts.host.glibc}"
-            fix = Fix("Have a trial compile settle it.", check_again(facts))
-            yield Finding("toolkit.glibc-conflict", "warning", summary, fixes=(fix,))
+            fix = Fix(_AS_SYSTEM_HEADERS, prepend(SYSTEM_HEADERS, *unmarked))
+            yield Finding("toolkit.glibc-conflict", "warning", summary, ("This was not tried here.",), (fix,))

@@ -218,6 +218,9 @@ class _Planner:
                 *(wheel / "lib" for wheel in wheels),
                 *(toolkit.lib_dirs if toolkit.layout != "debian" else ()),
             ]
+        if compiler.is_condas and (headers := self.python.multiarch_headers):
+            links = {f"{headers.parent.name}/{headers.name}": headers}
+            lists.setdefault("CPATH", []).append(publish_links(area() / "tools" / digest(links), links))
         lists["LD_RUN_PATH"] = [*distinct_folders(run_path)]
         link_flags = [f"-L{folder}" for folder in lists.get("LIBRARY_PATH", ())]
         link_flags += (f"-Wl,-rpath,{folder}" for folder in lists["LD_RUN_PATH"])

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from moedoctor.catalog import releases
+from moedoctor.catalog.releases import conda_package
 from moedoctor.findings import Fix
 from moedoctor.fixes import (
     PYTHON_WITH_HEADERS,
@@ -37,8 +38,7 @@ def _library_path(values: Values) -> Iterator[Fix]:
     elif re.fullmatch(r"cudart(_static)?|cudadevrt|nvrtc|cu(blas(Lt)?|sparse|solver|rand|fft)", name):
         command = 'export LIBRARY_PATH="$CUDA_HOME/lib64:$CUDA_HOME/lib${LIBRARY_PATH:+:$LIBRARY_PATH}"'
         yield Fix("Name both of the toolkit's library folders: conda's toolkit has lib and no lib64.", command)
-        package = {"nvrtc": "cuda-nvrtc-dev", "cublasLt": "libcublas-dev"}.get(name, f"lib{name}-dev")
-        package = "cuda-cudart-dev" if name.startswith("cuda") else package
+        package = str(conda_package(name))
         yield Fix(f"If lib{name} is in neither, install it.", conda_install(package, *cuda_pin(values)))
     elif name in ("nccl", "cudnn"):
         summary = f"Install lib{name}.so, and add its folder to LIBRARY_PATH. torch's copy has only a versioned name."

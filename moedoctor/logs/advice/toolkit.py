@@ -122,6 +122,8 @@ def _newer_nccl(values: Values) -> Iterator[Fix]:
 
 @advises("toolkit.glibc-conflict")
 def _toolkit_for_glibc(values: Values) -> Iterator[Fix]:
+    command = 'export CPLUS_INCLUDE_PATH="$CUDA_HOME/include${CPLUS_INCLUDE_PATH:+:$CPLUS_INCLUDE_PATH}"'
+    yield Fix("Have the toolkit's headers read as system headers, where nvcc allows the difference.", command)
     if "name" in values:
         glibc = "2.42" if values["name"].startswith("rsqrt") else "2.41"
         yield Fix(f"This is glibc {glibc} or later: use CUDA {CUDA_FOR_GLIBC[glibc]} or later.")

@@ -15,6 +15,7 @@ def main(*names: str) -> dict[str, Any]:
         "executable": sys.executable,
         "version": ".".join(map(str, sys.version_info[:3])),
         "prefix": sys.prefix,
+        "conda_prefix": sys.base_prefix if os.path.isdir(os.path.join(sys.base_prefix, "conda-meta")) else None,
         "sys_path": sys.path,
         "include_dirs": [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")],
         "lib_dirs": [sysconfig.get_config_var("LIBDIR")],

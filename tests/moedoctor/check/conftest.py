@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -124,8 +125,8 @@ class Machine:
         path = (folder or self.site) / f"{name}{self.suffix}"
         return self.library(path, EXTENSION % (declare, stem, stem, call), *flags, cxx=cxx)
 
-    def torch_for(self, cuda):
-        self.write(self.site / "torch/version.py", f"__version__ = '2.13.0'\ncuda = {cuda!r}\n")
+    def torch_for(self, cuda, version="2.13.0"):
+        self.write(self.site / "torch/version.py", f"__version__ = {version!r}\ncuda = {cuda!r}\n")
 
     def record(self, name, version, *files):
         lines = []
@@ -181,16 +182,39 @@ class Machine:
         self.write(self.record(name, "1.0", *present) / "direct_url.json", origin)
 
     def run(self, *arguments, before="true"):
-        command = [*self.wrapper, sys.executable, "-m", "moedoctor", "check", "--python", self.python, *arguments]
+        command = [sys.executable, "-m", "moedoctor", "check", "--python", self.python, *arguments]
         script = f"{{ {before}\n}} >&2\nexec {shlex.join(map(str, command))}"
         env = {name: str(value) for name, value in self.env.items()}
-        return subprocess.run(["sh", "-ec", script], env=env, cwd=self.cwd, capture_output=True, text=True)
+        shell = [*self.wrapper, "sh", "-ec", script]
+        return subprocess.run(shell, env=env, cwd=self.cwd, input="y\n", capture_output=True, text=True)
 
-    def in_a_namespace(self, mounts):
-        """From now on the doctor alone sees these mounts."""
-        self.wrapper = ["unshare", "-rm", "sh", "-ec", f'{mounts}; exec "$@"', "sh"]
+    def in_a_namespace(self, mounts, flags="-rm"):
+        """From now on only the doctor and its fixes see these mounts."""
+        self.wrapper = ["unshare", flags, "sh", "-ec", f'{mounts}; exec "$@"', "sh"]
         if not shutil.which("unshare") or subprocess.run([*self.wrapper, "true"], cwd=self.cwd).returncode:
             pytest.skip("this user may not mount in a namespace")
+
+    def on_a_copy_of_debian(self, *parts):
+        """From now on the system has these unpacked packages too, and changes to it go to a folder of the test's."""
+        if os.getuid() or not Path("/etc/debian_version").exists():
+            pytest.skip("needs root on Debian")
+        mounts = []
+        for name in ("usr", "etc", "var"):
+            lower = ":".join([*(str(part / name) for part in parts if (part / name).is_dir()), f"/{name}"])
+            upper, work = (self.root / kind / name for kind in ("upper", "work"))
+            layers = f"lowerdir={lower},upperdir={upper},workdir={work}"
+            mounts += [shlex.join(["mkdir", "-p", str(upper), str(work)])]
+            mounts += [shlex.join(["mount", "-t", "overlay", "-o", layers, "none", f"/{name}"])]
+        self.in_a_namespace("; ".join(mounts), "-m")
+
+    def hide_from_path(self, *patterns):
+        """PATH becomes one folder, with every program but these."""
+        folder = Path(tempfile.mkdtemp(dir=self.root))
+        programs = (path for entry in self.env["PATH"].split(":") for path in Path(entry).glob("*"))
+        for name, path in {path.name: path for path in reversed([*programs])}.items():
+            if not any(map(path.match, patterns)):
+                (folder / name).symlink_to(path)
+        self.env["PATH"] = str(folder)
 
     def shell(self, script):
         """Run what a user would paste. Returns the variables and the folder that it leaves, and its output."""
@@ -242,6 +266,19 @@ def toolchain():
         return prefix if prefix.is_dir() else pytest.skip(f"needs {name} in $TEST_TOOLCHAINS; .ci/run installs it")
 
     return toolchain
+
+
+@pytest.fixture
+def online(machine):
+    """The machine gets the settings with which pip, apt and micromamba reach their indexes, and a store of its own."""
+    if not (os.environ.get("TEST_DOWNLOADS") and shutil.which("micromamba")):
+        pytest.skip("downloads packages: needs micromamba and TEST_DOWNLOADS=1")
+    settings = re.compile("(?i)proxy|cert|ca_bundle|^pip_|^conda_channel|mamba")
+    machine.env["MAMBA_ROOT_PREFIX"] = Path.home() / ".local/share/mamba"
+    machine.env |= {name: value for name, value in os.environ.items() if settings.search(name)}
+    machine.env["MOECORE_HOME"] = machine.root / "store"
+    yield
+    shutil.rmtree(machine.root)
 
 
 @pytest.fixture(scope="session")

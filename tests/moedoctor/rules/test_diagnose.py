@@ -165,6 +165,8 @@ CASES = [
     ),
     ("warning toolkit.glibc-conflict", {"trial": None, "glibc": "2.41"}),
     ("", {"glibc": "2.41"}),
+    ("", {"trial": None, "glibc": "2.41", "toolkit": cuda("12.4", layout="debian")}),
+    ("", {"trial": None, "glibc": "2.41", "variables": {"CPLUS_INCLUDE_PATH": "/opt/cuda-12.4/include"}}),
     (
         "error compiler.known-bug",
         {**CASE_C, "trial": failed("bits/std_function.h:435:145: error: parameter packs not expanded")},
@@ -238,13 +240,25 @@ def test_the_toolkit_offered_is_sound_and_nearest_to_torchs():
     others = [cuda("13.0"), cuda("12.1"), cuda("12.4", runtime_version=None), cuda("12.5")]
     assert first_command(toolkit=cuda("11.8"), others=others) == "export CUDA_HOME=/opt/cuda-12.5"
     assert " CPATH=/opt/cuda-12.4/include" in first_command(toolkit=cuda("11.8"), others=[CONDA])
-    assert "cuda-toolkit=12.4" in first_command(toolkit=cuda("11.8"))
+    assert "env --fetch-toolkit" in first_command(toolkit=cuda("11.8"))
 
 
 def test_the_compiler_offered_suits_both_nvcc_and_torch():
     command = first_command(host=gcc(14), compilers=(gcc(14), gcc(8), gcc(11)))
     assert command == "export CC=/bin/gcc-11 CXX=/bin/g++-11"
-    assert "gxx=13" in first_command(host=gcc(14), compilers=(gcc(14),))
+
+
+@pytest.mark.parametrize(
+    ("changes", "major"),
+    [
+        ({}, 11),
+        ({"runtime": Runtime(libstdcxx_gcc=10)}, 10),
+        ({"runtime": Runtime(libstdcxx_gcc=8)}, 11),
+        ({"toolkit": cuda("11.6", 11), "torch": torch(cuda="11.6")}, 10),
+    ],
+)
+def test_the_compiler_to_download_suits_the_libstdcxx_too(changes, major):
+    assert f"gxx_linux-64={major} " in first_command(host=gcc(14), compilers=(gcc(14),), **changes)
 
 
 def test_a_clang_that_torch_takes_for_gcc_is_kept():
