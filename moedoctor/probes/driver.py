@@ -79,5 +79,8 @@ def examine_driver(*, start_cuda: bool) -> Driver:
         return driver
     env = {**os.environ, "LD_LIBRARY_PATH": ":".join(each for each in entries if each != holders[0])}
     other = probe_driver(start_cuda=start_cuda, load_cuda=True, env=env)
-    is_cured = other.cuda_status == 0 and (driver.cuda_status or not other.nvml_status)
-    return replace(driver, works_without=Path(holders[0]).absolute()) if is_cured else driver
+    if other.cuda_status != 0 or (other.nvml_status and not driver.cuda_status):
+        return driver
+    # NVML takes its CUDA version from the libcuda that loads.
+    folder = Path(holders[0]).absolute()
+    return replace(driver, version=other.version, cuda=other.cuda, gpus=other.gpus, works_without=folder)

@@ -92,7 +92,9 @@ def gpu_fit(facts: Facts, name: str, binaries: Sequence[Binary], rebuild: Fix) -
     for sm in facts.target_sms if codes else ():
         fitting = [code for code in codes if code.runs_on(sm)]
         arch_list = export(TORCH_CUDA_ARCH_LIST=";".join(f"{each // 10}.{each % 10}" for each in facts.target_sms))
-        fix = Fix("Build it for this GPU.", f"{arch_list} && {rebuild.command}" if rebuild.command else arch_list)
+        fix = Fix("Set this, then build it again from a clean build folder.", arch_list)
+        if rebuild.command:
+            fix = Fix("Build it for this GPU.", f"{arch_list} && {rebuild.command}")
         holds = f"It holds {', '.join(dict.fromkeys(map(str, codes)))}."
         if not fitting:
             yield Finding("arch.not-in-binary", "error", f"{name} has no code for sm_{sm}", (holds,), (fix,))

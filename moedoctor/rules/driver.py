@@ -6,16 +6,18 @@ from collections.abc import Iterator, Sequence
 
 from packaging.version import Version
 
-from moedoctor.catalog.compatibility import OLDEST_DRIVER
+from moedoctor.catalog.compatibility import OLDEST_DRIVER, release
 from moedoctor.findings import Finding, Fix, Severity
 from moedoctor.fixes import prepend
 from moedoctor.probes.facts import Facts
 from moedoctor.probes.loader import Library
 from moedoctor.rules.binary import unload
 from moedoctor.rules.fixes import drop_from_list, install_torch
+from moedoctor.rules.import_errors import address_space_finding
 from moedoctor.rules.toolkit import switch_toolkit
 
 # From cuda.h and nvml.h.
+_CUDA_OUT_OF_MEMORY = 2
 _CUDA_NO_DEVICE = 100
 _CUDA_SYSTEM_NOT_READY = 802
 _CUDA_MISMATCHES = (803, 804)
@@ -50,6 +52,8 @@ def health(facts: Facts) -> Iterator[Finding]:
         yield Finding("driver.missing", "warning", summary, (), (_install_driver(facts),))
     elif driver.cuda_status == _CUDA_NO_DEVICE:
         yield _no_gpu(facts)
+    elif driver.cuda_status == _CUDA_OUT_OF_MEMORY and facts.host.address_space:
+        yield address_space_finding("CUDA", facts.host.address_space, evidence)
     elif driver.cuda_status == _CUDA_SYSTEM_NOT_READY:
         fix = Fix("On a machine with NVSwitch, start the fabric manager.", "sudo systemctl start nvidia-fabricmanager")
         yield Finding("driver.unusable", "error", "The driver is not ready", evidence, (fix,))
@@ -110,14 +114,14 @@ def nvrtc_is_ahead(
         fixes = (
             *(fix for each in libraries if each.name.startswith("libnvrtc.") for fix in unload(facts, each)),
             Fix(f"Use a torch and a toolkit for CUDA {cuda} or earlier."),
-            Fix(f"Upgrade to a driver for CUDA {version}."),
+            Fix(f"Upgrade to a driver for CUDA {release(version)}."),
         )
         yield Finding("driver.too-old", severity, summary, evidence, fixes)
 
 
 def _answers(facts: Facts) -> tuple[str, ...]:
     driver = facts.driver
-    nvml = [f"NVML says: {driver.nvml_message}."] if driver.nvml_message else []
+    nvml = [f"NVML says: {driver.nvml_message.rstrip('.')}."] if driver.nvml_message else []
     cuda = [f"{driver.libcuda or 'libcuda'} answers with error {driver.cuda_status}."] if driver.cuda_status else []
     return (*nvml, *cuda)
 

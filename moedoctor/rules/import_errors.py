@@ -64,9 +64,13 @@ def out_of_address_space(facts: Facts, subject: str, error: str) -> Finding | No
     limit = facts.host.address_space
     if not (limit and limit < _AMPLE_ADDRESS_SPACE and _NO_ADDRESS_SPACE.search(error)):
         return None
+    return address_space_finding(subject, limit, (error,))
+
+
+def address_space_finding(subject: str, limit: int, evidence: tuple[str, ...]) -> Finding:
     summary = f"{subject} does not fit in the {limit / 2**30:.1f} GiB of address space that `ulimit -v` allows"
     fix = Fix("Lift the limit. If a login node refuses that, use a compute node.", "ulimit -v unlimited")
-    return Finding("build.out-of-memory", "error", summary, (error,), (fix,))
+    return Finding("build.out-of-memory", "error", summary, evidence, (fix,))
 
 
 def _undefined(facts: Facts, binary: Binary, symbol: str, evidence: tuple[str, ...], rebuild: Fix) -> Finding:

@@ -87,7 +87,7 @@ def test_too_little_address_space(machine):
     machine.library(machine.site / "torch/lib/libtorch_global_deps.so", "char large[9L << 30];")
     machine.wrapper, limit = ["env"], "ulimit -S -v 8000000"
     report = machine.check(before=limit)
-    assert report.errors == ["build.out-of-memory"]
+    assert set(report.errors) == {"build.out-of-memory"}  # A driver does not fit either.
     after = machine.check(before=f"{limit}; {report.command('build.out-of-memory')}")
     assert after.facts["host"]["address_space"] is None and "build.out-of-memory" not in after.errors
 
@@ -153,7 +153,7 @@ def test_an_older_nccl_takes_the_place_of_torchs(machine):
         machine.write(folder / "include/nccl.h", f"#define NCCL_MAJOR 2\n#define NCCL_MINOR {minor}\n")
         return machine.library(folder / "lib/libnccl.so.2", "", "-Wl,-soname,libnccl.so.2")
 
-    own, lib = nccl(machine.site / "nvidia/nccl", 27), machine.site / "torch/lib"
+    own, lib = nccl(machine.site / "nvidia/nccl", 99), machine.site / "torch/lib"
     machine.library(lib / "libtorch_global_deps.so", "", own, f"-Wl,-rpath,{own.parent}")
     machine.env["LD_LIBRARY_PATH"] = nccl(machine.root / "system", 18).parent
     machine.assert_cured("nccl.version", "--quick")
