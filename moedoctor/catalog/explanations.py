@@ -147,7 +147,7 @@ EXPLANATIONS = {
     "build.source-missing": Explanation(
         "Part of the source was never fetched",
         "The project keeps a library such as CUTLASS in a git submodule. A plain `git clone` leaves that folder "
-        "empty, and so does a downloaded archive.",
+        "empty, and so does a downloaded archive. Some archives on PyPI lack even the project's own sources.",
         "Run `git submodule update --init --recursive` in a clone of the project.",
     ),
     "build.isolation": Explanation(

@@ -18,7 +18,11 @@ _ROLES = {
     "macro": re.compile(r"macros$"),
     "include_dir": re.compile(r"include_(dirs|paths)$"),
     "library_dir": re.compile(r"lib(rary)?_(dirs|paths)$"),
+    "source": re.compile(r"(^|_)(sources|srcs|source_files)$"),
+    "arch_list": re.compile(r"environ\[.torch_cuda_arch_list.\]$"),
+    "nvcc_flag": re.compile(r"nvcc"),
 }
+_WHOLE_NAMES = ("library", "source", "arch_list")
 _LOOKS = (ast.Call, ast.Compare)
 _PLATFORM = {"platform": "linux", "system": "Linux", "name": "posix"}
 
@@ -75,6 +79,7 @@ def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
 
     def walk(node: ast.AST, state: Truth, role: str | None, group: int, fallback: bool) -> Iterator[Literal]:
         children: list[tuple[Any, Truth]] = [(child, state) for child in ast.iter_child_nodes(node)]
+        own_roles: dict[ast.AST, str | None] = {}
         match node:
             case ast.Constant(value=str(text)):
                 yield Literal(
@@ -89,6 +94,8 @@ def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
                 return
             case ast.If(test=test) | ast.IfExp(test=test):
                 taken = evaluate(test, leaf)
+                if taken is None and isinstance(node, ast.If) and [type(each) for each in node.orelse] == [ast.Raise]:
+                    taken = True  # The build goes on in no other way.
                 is_main = "__name__" in ast.unparse(test)
                 if taken is None and not is_main and any(isinstance(each, _LOOKS) for each in ast.walk(test)):
                     doubtful.update(id(each) for each in ast.walk(node))
@@ -104,20 +111,29 @@ def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
                 role = _role(name)
             case ast.Call(func=ast.Attribute(value=receiver, attr="append" | "extend" | "insert")):
                 role = _role(ast.unparse(receiver))
+            case ast.Call(func=ast.Attribute(attr="setdefault"), args=[ast.Constant(value="TORCH_CUDA_ARCH_LIST"), _]):
+                role, children = "arch_list", [] if "TORCH_CUDA_ARCH_LIST" in env else children
+            case ast.Call(func=function, args=[_, sources, *_]) if ast.unparse(function).endswith("Extension"):
+                role, own_roles = None, {sources: "source"}
             case ast.Call(func=function):
                 role = role if role in ("include_dir", "library_dir") else None
                 fallback = fallback or ast.unparse(function).endswith((".get", "getenv", "exists", "isdir", "isfile"))
             case ast.BoolOp():
                 fallback = True
-            case ast.JoinedStr() | ast.BinOp(op=ast.Mod()) | ast.Subscript() | ast.Dict() if role == "library":
+            case ast.JoinedStr() | ast.BinOp(op=ast.Mod()) | ast.Subscript() | ast.Dict() if role in _WHOLE_NAMES:
                 role = None
             case ast.Dict() if not any(getattr(key, "value", None) == "nvcc" for key in node.keys):
                 fallback = True
+            case ast.Dict(keys=keys, values=values):
+                own_roles = {
+                    value: "nvcc_flag" if getattr(key, "value", None) == "nvcc" else None
+                    for key, value in zip(keys, values, strict=True)
+                }
             case ast.List() | ast.Tuple():
                 group = id(node)
         for child, truth in children:
             if truth is not False:
-                yield from walk(child, truth, role, group, fallback)
+                yield from walk(child, truth, own_roles.get(child, role), group, fallback)
 
     return list(walk(tree, True, None, 0, False))
 

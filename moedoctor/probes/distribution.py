@@ -30,6 +30,10 @@ class Distribution:
     """Whether it came as a binary, so that installing that release again changes nothing."""
     top_level_binaries: tuple[Path, ...] = ()
     """Compiled modules that it put beside the package, not inside."""
+    wheel: Path | None = None
+    """The file that it was installed from, if that is recorded and still there."""
+    torch_pin: str | None = None
+    """The one release of torch that it asks for, as in "2.5.1"."""
 
 
 def find_distribution(package: Path, sys_path: Sequence[Path] = ()) -> Distribution | None:
@@ -91,6 +95,8 @@ def _describe(folder: Path, binaries: Sequence[Path]) -> Distribution:
     metadata = read_text(folder / ("METADATA" if is_wheel else "PKG-INFO"), limit=1 << 14)
     fields = dict(reversed(re.findall(r"(?m)^(Name|Version): *(\S+)", metadata)))
     installer, origin = read_text(folder / "INSTALLER").strip(), read_text(folder / "direct_url.json")
+    archive = _recorded_source(folder)
+    torch = re.search(r"(?m)^Requires-Dist: *torch *\(?==([0-9.]+)(?:\+\w+)?\)?$", metadata)
     return Distribution(
         name=fields.get("Name", folder.stem.partition("-")[0]),
         version=fields.get("Version", "unknown"),
@@ -99,6 +105,8 @@ def _describe(folder: Path, binaries: Sequence[Path]) -> Distribution:
         source=_source(folder),
         editable='"editable": true' in origin,
         from_index=installer in ("pip", "uv") and not origin,
-        prebuilt="manylinux" in read_text(folder / "WHEEL") or ".libs/" in read_text(folder / "RECORD"),
+        prebuilt=bool(torch) or "manylinux" in read_text(folder / "WHEEL") or ".libs/" in read_text(folder / "RECORD"),
         top_level_binaries=tuple(binaries),
+        wheel=Path(archive) if archive and archive.endswith(".whl") and os.path.isfile(archive) else None,
+        torch_pin=torch[1] if torch else None,
     )

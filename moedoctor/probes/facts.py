@@ -282,4 +282,6 @@ def _try_extension(
 def _library_dirs(python: Python, toolkits: tuple[Toolkit, ...]) -> list[Path]:
     """Where a library that the loader does not find may be."""
     prefixes = [*wheel_roots(python), *(Path(each) for each in (python.prefix, os.environ.get("CONDA_PREFIX")) if each)]
-    return [*(prefix / "lib" for prefix in prefixes), *(folder for each in toolkits for folder in each.lib_dirs)]
+    linked = map(Path, filter(None, os.environ.get("LIBRARY_PATH", "").split(":")))
+    folders = [*(prefix / "lib" for prefix in prefixes), *(folder for each in toolkits for folder in each.lib_dirs)]
+    return [*folders, *(folder for folder in linked if folder.name != "stubs")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -16,11 +17,14 @@ from moedoctor.probes.binary import Binary, inspect_binary
 from moedoctor.probes.children import ask
 from moedoctor.probes.distribution import Distribution, find_distribution, lost_source, owner
 from moedoctor.probes.elf import demangle
-from moedoctor.probes.files import matching, real
+from moedoctor.probes.files import matching, read_text, real
 from moedoctor.probes.loader import Loader
 from moedoctor.probes.process import IMPORT_TIMEOUT, without_each
 from moedoctor.probes.python import Copy, Python, first_entries
 from moedoctor.probes.runtime import library_version
+from moedoctor.probes.sources import TooLarge, Use, scan_sources
+
+_LOADS_BY_PATH = re.compile(r"\b(load_library|CDLL|LoadLibrary)\(")
 
 
 @dataclass(frozen=True)
@@ -83,15 +87,21 @@ class Module:
     """Where there is no copy: the folder, now gone, that an editable install points to."""
     has_entry: bool = False
     """Of a well-known package: whether it has the submodule that needs its compiled module."""
+    self_loaded: tuple[str, ...] = ()
+    """Libraries of its own that the loader does not find, where its code loads libraries by their paths."""
+    abi_flags: tuple[Use, ...] = ()
+    """Where it has the wrong string ABI: the flags in the sources that it was built from."""
 
     @property
     def package(self) -> str:
         return self.name.partition(".")[0]
 
     def with_spares(self, library_dirs: Sequence[Path]) -> Module:
-        """Look for what the loader does not find, beside the module's own files and in these folders."""
-        absent = {each.name for binary in self.binaries for each in binary.libraries if not each.path}
-        folders = reversed([*dict.fromkeys(binary.path.parent for binary in self.binaries), *library_dirs])
+        """Look for what the loader does not find: beside the module's own files, in these folders, in its sources."""
+        absent = _absent_libraries(self.binaries)
+        source = _source(self.copies) if absent else None
+        in_source = [each.parent for each in matching(source, "*.so*", "*/*.so*", "*/*/*.so*")] if source else []
+        folders = reversed([*dict.fromkeys(binary.path.parent for binary in self.binaries), *library_dirs, *in_source])
         spares = {name: folder / name for folder in folders for name in absent if os.path.isfile(folder / name)}
         return replace(self, spare_libraries=spares)
 
@@ -133,7 +143,30 @@ def probe_module(
         is_empty=bool(copies) and not unreadable and _is_empty(copies[0].copy.path),
         has_entry=bool(copies and _entry(name, copies[0].copy.path)),
         lost_source=None if copies else lost_source(package, python.sys_path),
+        self_loaded=_self_loaded(copies[0].copy.path, binaries) if copies else (),
+        abi_flags=_abi_flags(_source(copies), binaries),
     )
+
+
+def _absent_libraries(binaries: Sequence[Binary]) -> set[str]:
+    return {each.name for binary in binaries for each in binary.libraries if not each.path}
+
+
+def _source(copies: Sequence[Installed]) -> Path | None:
+    return copies[0].distribution.source if copies and copies[0].distribution else None
+
+
+def _self_loaded(package: Path, binaries: Sequence[Binary]) -> tuple[str, ...]:
+    own = sorted(_absent_libraries(binaries) & {binary.path.name for binary in binaries})
+    loads = own and any(_LOADS_BY_PATH.search(read_text(script)) for script in matching(package, "**/*.py"))
+    return tuple(own) if loads else ()
+
+
+def _abi_flags(source: Path | None, binaries: Sequence[Binary]) -> tuple[Use, ...]:
+    if source and any(each.cxx11_abi is not None for binary in binaries for each in binary.undefined_torch):
+        with contextlib.suppress(TooLarge):
+            return scan_sources(source).abi_flags
+    return ()
 
 
 def import_module(

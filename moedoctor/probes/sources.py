@@ -27,6 +27,10 @@ _HEADERS = (".h", ".hpp", ".cuh", ".hxx", ".inl", ".inc")
 _NEVER_READ = re.compile(r"\..*|build|dist|__pycache__|node_modules|site-packages|.*\.egg-info")
 _NOT_ITS_OWN = re.compile(r"(?i)tests?|examples?|benchmarks?|docs?|third[_-]?party|3rdparty|externals?|vendor|cutlass")
 _BUILDS = re.compile(r"cpp_extension|(CUDA|Cpp)Extension|\bnvcc|-std=|/usr/local/cuda|\.cu['\"]")
+_MAKES_FILES = re.compile(
+    r"(?i)\.pyx|swig|(generate|gen_|codegen)\w*\(|write(_text)?\(|(check_call|subprocess\.(run|call)|os\.system)\("
+    r"|(copy\w*|symlink|extractall)\("
+)
 _INCLUDE = re.compile(r"""\s*#\s*include\s*[<"]([^>"]+)[>"]""")
 _STRING = re.compile(r'"(?:\\.|[^"\\])*"')
 _FEATURE = re.compile("|".join(rf"(?P<f{index}>\b(?:{each.pattern})\b)" for index, each in enumerate(FEATURES)))
@@ -82,6 +86,10 @@ class Needs:
     """Build scripts that could not be parsed."""
     submodule_headers: tuple[Use, ...] = ()
     """Those that begin with the name of an empty git submodule, as "cutlass/cutlass.h" does."""
+    absent_units: tuple[Use, ...] = ()
+    """Sources that setup.py lists, and that are nowhere in the tree."""
+    kernels_are_optional: bool = False
+    """It has a build for the CPU, to which it adds .cu files after a look at the machine."""
 
     @property
     def has_kernels(self) -> bool:
@@ -90,6 +98,10 @@ class Needs:
     @property
     def uses_cuda(self) -> bool:
         return self.has_kernels or any(use.certain for use in self.cuda_headers)
+
+    @property
+    def requires_cuda(self) -> bool:
+        return (self.has_kernels and not self.kernels_are_optional) or any(use.certain for use in self.cuda_headers)
 
 
 def version_macros(cuda: Version | None, torch: Version | None, nccl: Version | None) -> dict[str, int | None]:
@@ -148,6 +160,7 @@ class _Scan:
         self.seen: set[tuple[Path, bool]] = set()
         self.defined_here: set[str] = set()
         self.standards: list[Use] = []
+        self.nvcc_standards: list[Use] = []
         self.flags_for_torch: list[tuple[list[Path], list[Use], list[Use]]] = []
         self.includes: dict[Path, set[Path]] = defaultdict(set)
         self.torch_users: set[Path] = set()
@@ -170,15 +183,21 @@ class _Scan:
         standards: dict[int, tuple[int, Literal]] = {}
         # torch's standard and ABI do not bind a package that is built without it.
         is_torchs = path.name != "setup.py" or bool(re.search("(?i)torch|(CUDA|Cpp)Extension", text))
+        lists_whole_sources = path.name == "setup.py" and not _MAKES_FILES.search(text)
         for literal in literals:
             where, words = f"{relative}:{literal.line}", literal.text
             # A script that asks for CUDA_HOME keeps the usual path only as its last resort.
-            if not literal.is_fallback and (literal.role or not re.search("CUDA_(HOME|PATH)", text)):
+            is_passed_on = literal.role in ("include_dir", "library_dir", "library", "macro")
+            if not literal.is_fallback and (is_passed_on or not re.search("CUDA_(HOME|PATH)", text)):
                 self._read_cuda_path(words, where, literal.is_likely)
             if is_optional:
                 literal = replace(literal, certain=False, is_likely=False)
             self._read_flag(literal, path, where)
             self._read_units(literal, path)
+            if literal.role == "source" and literal.is_likely and lists_whole_sources and self._is_absent(words):
+                self.note("absent_unit", words, where, True)
+            if literal.role == "arch_list":
+                self._read_arch_list(words, where, literal.certain and not literal.is_fallback)
             # Other scripts are builders, which choose among their flags in ways that cannot be read.
             self._read_archs(words, where, literal.certain and not literal.is_fallback and path.name == "setup.py")
             if is_torchs and (abi := _ABI.search(words)):
@@ -186,7 +205,22 @@ class _Scan:
             if is_torchs and (standard := _standard(words)):
                 standards[literal.group] = standard, literal
         for standard, literal in standards.values():
-            self.standards.append(Use(str(standard), f"{relative}:{literal.line}", literal.certain))
+            uses = self.nvcc_standards if literal.role == "nvcc_flag" else self.standards
+            uses.append(Use(str(standard), f"{relative}:{literal.line}", literal.certain))
+
+    def _is_absent(self, source: str) -> bool:
+        """By its name alone, which may be only the end of one."""
+        is_path = source.endswith(_UNITS) and re.fullmatch(r"[\w-][\w./-]*", source)
+        ending = Path(source).name
+        return bool(is_path) and not (self.root / source).exists() and not any(n.endswith(ending) for n in self.by_name)
+
+    def _read_arch_list(self, text: str, where: str, certain: bool) -> None:
+        """The value that the script gives to TORCH_CUDA_ARCH_LIST."""
+        entries = re.findall(r"\b([0-9]+)\.([0-9]a?)(\+PTX)?", text)
+        for major, minor, with_ptx in entries:
+            for kind in ("sm", "compute") if with_ptx else ("sm",):
+                self.note("arch", f"{kind}_{major}{minor}", where, certain)
+        self.names_archs |= bool(entries)
 
     def read_build_files(self, env: Mapping[str, str]) -> None:
         files = {path for path in self.own_files if build_files.is_build_file(path.name)}
@@ -292,6 +326,8 @@ class _Scan:
         # torch's standard and ABI bind only what includes its headers.
         while users := {path for path, inner in self.includes.items() if inner & self.torch_users} - self.torch_users:
             self.torch_users |= users
+        if any(path.suffix == ".cu" for path in self.torch_users):
+            self.standards += self.nvcc_standards
         for units, standards, abi_flags in self.flags_for_torch:
             if self.torch_users.intersection(units):
                 self.standards += [use for use in standards if use not in self.standards]
@@ -364,6 +400,7 @@ class _Scan:
         def listed(kind: str, without: Iterable[str] = ()) -> tuple[Use, ...]:
             return tuple(use for name, use in self.uses[kind].items() if name not in without)
 
+        always = {path.suffix for path, is_likely in self.named_units.items() if is_likely}
         return Needs(
             units=tuple(self.units),
             cuda_headers=listed("cuda_header"),
@@ -379,6 +416,8 @@ class _Scan:
             archs=listed("arch"),
             unread=tuple(self.unread),
             submodule_headers=listed("submodule_header"),
+            absent_units=listed("absent_unit"),
+            kernels_are_optional=bool(always) and ".cu" not in always,
         )
 
 

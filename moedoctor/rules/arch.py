@@ -16,6 +16,8 @@ from moedoctor.probes.fatbin import GpuCode
 from moedoctor.probes.project import Project
 from moedoctor.rules.fixes import install_torch, some
 
+UNDECIDED = "That is under a condition which only the build can decide, so it may not apply here."
+
 _VARIABLE = "TORCH_CUDA_ARCH_LIST"
 
 
@@ -78,6 +80,7 @@ def project_targets(facts: Facts, project: Project) -> Iterator[Finding]:
     if unknown := certain or [arch for arch in refused if _predates_removal(list(asked), arch)]:
         summary = f"The project asks for {some(unknown)}, which nvcc {tools.toolkit.version} cannot compile for"
         evidence = (*(f"{arch} at {asked[arch].where}" for arch in unknown[:4]), _known_to_nvcc(facts))
+        evidence += () if certain else (UNDECIDED,)
         fixes = (Fix("Take those out of the project's list."), Fix(f"Use a toolkit that knows {unknown[0]}."))
         yield Finding("arch.unsupported", "error" if certain else "warning", summary, evidence, fixes)
     elif uses and all(use.certain for use in uses):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from moedoctor.catalog.compatibility import ptx_isa
@@ -16,6 +17,10 @@ from moedoctor.rules import downloads
 from moedoctor.rules.fixes import drop_from_list, install_torch, some
 
 DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
+
+_KNOWN_LIBRARY = re.compile(
+    r"lib(cuda|cudart|nvrtc|cublas|cublasLt|cusparse|cusolver|curand|cufft|cudnn|nccl|nvidia-ml)\.|libpython"
+)
 
 
 def load_faults(facts: Facts, binary: Binary, rebuild: Fix, spares: Mapping[str, Path]) -> Iterator[Finding]:
@@ -33,10 +38,18 @@ def load_faults(facts: Facts, binary: Binary, rebuild: Fix, spares: Mapping[str,
     if torchs := [library for library in missing if TORCH_LIBRARY.fullmatch(library.name)]:
         yield _without_torch(facts, binary, torchs[0], rebuild)
         return
-    yield from torch_symbols(facts, name, binary.undefined_torch, rebuild)
-    for library in missing:
-        # Finding the library would not help a file that is built for another torch.
-        yield _missing(facts, binary, library, rebuild, None if binary.undefined_torch else spares.get(library.name))
+    of_torch = list(torch_symbols(facts, name, binary.undefined_torch, rebuild))
+    if of_torch and of_torch[0].id == "abi.torch-mismatch":
+        # That torch's string ABI and CUDA came with it.
+        of_cuda = [each for each in missing if cuda_major(each.name)]
+        follows = (*of_torch[1:], *_all_missing(facts, binary, of_cuda, rebuild, {}))
+        of_torch, missing = (
+            [replace(of_torch[0], consequences=follows)],
+            [each for each in missing if each not in of_cuda],
+        )
+    yield from of_torch
+    # Finding a library would not help a file that is built for another torch.
+    yield from _all_missing(facts, binary, missing, rebuild, {} if of_torch else spares)
     for library in binary.libraries:
         if library.path and library.problem:
             summary = f"The {library.name} that the loader finds cannot be loaded"
@@ -57,12 +70,12 @@ def torch_symbols(facts: Facts, name: str, undefined: Sequence[Undefined], rebui
     """Symbols that differ from torch's only in their strings point to the ABI flag; any other, to another torch."""
     abi, torch = facts.torch_cxx11_abi, facts.torch
     of_abi = [each for each in undefined if None not in (abi, each.cxx11_abi) and each.cxx11_abi != abi]
-    if of_abi:
-        summary = f"{name} is built with _GLIBCXX_USE_CXX11_ABI={not abi:d}, and torch with {abi:d}"
-        yield Finding("abi.cxx11-mismatch", "error", summary, _symbols(of_abi), (rebuild,))
     if others := [each for each in undefined if each not in of_abi]:
         summary = f"{name} is built against another torch than {torch.version if torch else 'this one'}"
         yield Finding("abi.torch-mismatch", "error", summary, _symbols(others), (rebuild,))
+    if of_abi:
+        summary = f"{name} is built with _GLIBCXX_USE_CXX11_ABI={not abi:d}, and torch with {abi:d}"
+        yield Finding("abi.cxx11-mismatch", "error", summary, _symbols(of_abi), (rebuild,))
 
 
 def run_faults(facts: Facts, binary: Binary, rebuild: Fix) -> Iterator[Finding]:
@@ -145,6 +158,26 @@ def _without_torch(facts: Facts, binary: Binary, library: Library, rebuild: Fix)
     return Finding("abi.torch-mismatch", "error", summary, evidence, (rebuild,))
 
 
+def lacks_only_foreign_libraries(binary: Binary, own: Sequence[str]) -> bool:
+    missing = [each.name for each in binary.libraries if not each.path and each.name not in own]
+    return not any(_KNOWN_LIBRARY.match(name) or TORCH_LIBRARY.fullmatch(name) for name in missing)
+
+
+def _all_missing(
+    facts: Facts, binary: Binary, missing: Sequence[Library], rebuild: Fix, spares: Mapping[str, Path]
+) -> Iterator[Finding]:
+    """The libraries of other software, such as FFmpeg's, are absent together and have one cure."""
+    foreign = [each for each in missing if each.name not in spares and not _KNOWN_LIBRARY.match(each.name)]
+    yield from (
+        _missing(facts, binary, each, rebuild, spares.get(each.name)) for each in missing if each not in foreign
+    )
+    if foreign:
+        names = some([each.name for each in foreign], 3)
+        found = _missing(facts, binary, foreign[0], rebuild, None)
+        install = Fix(f"Install the package that has {names}, or add its folder to LD_LIBRARY_PATH.")
+        yield replace(found, summary=found.summary.replace(foreign[0].name, names), fixes=(install, rebuild))
+
+
 def _missing(facts: Facts, binary: Binary, library: Library, rebuild: Fix, spare: Path | None) -> Finding:
     summary = f"{binary.path.name} needs {library.name}, which the loader does not find"
     evidence = [_chain(binary, library), *([f"Passed over: {library.problem}."] if library.problem else [])]
@@ -161,8 +194,6 @@ def _missing(facts: Facts, binary: Binary, library: Library, rebuild: Fix, spare
         evidence.append("If its sources hard-code another toolkit, a new build repeats this: --project tells.")
     elif other := re.match(r"libpython([0-9]+\.[0-9]+)", library.name):
         evidence.append(f"It is linked to Python {other[1]}, and this is {facts.python.version}.")
-    elif not binary.links_torch:
-        fixes.insert(0, Fix(f"Install the package that has {library.name}."))
     return Finding("loader.library-missing", "error", summary, tuple(evidence), tuple(fixes))
 
 

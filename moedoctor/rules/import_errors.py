@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from dataclasses import replace
 
 from moedoctor.catalog.releases import DISTRIBUTIONS
 from moedoctor.findings import Finding, Fix
@@ -91,7 +92,8 @@ def _undefined(facts: Facts, binary: Binary, symbol: str, evidence: tuple[str, .
         return Finding("link.library-missing", "error", summary, evidence, (fix,))
     why = "Its build left out a source file or a library, or a declaration differs from its definition."
     summary = f"{name} uses {symbol[:200]}, which neither it nor its libraries define"
-    return Finding("link.symbol-undefined", "error", summary, (*evidence, why), (rebuild,))
+    fix = replace(rebuild, summary="Add what defines it to the build's sources or libraries. Then build it again.")
+    return Finding("link.symbol-undefined", "error", summary, (*evidence, why), (fix,))
 
 
 def import_failure(facts: Facts, module: Module, rebuild: Fix) -> Finding | None:
@@ -112,8 +114,11 @@ def import_failure(facts: Facts, module: Module, rebuild: Fix) -> Finding | None
         summary = f"{module.name} needs torch, which is not installed"
         return Finding("torch.missing", "error", summary, evidence, (install_torch(facts, replace=False),))
     if missing and missing != module.package and not is_own_compiled(module, missing):
-        summary = f"{module.name} imports {attempt.missing_module}, which is not installed"
-        return Finding("python.dependency-missing", "error", summary, evidence, (install_package(facts, missing),))
+        summary, fix = f"{module.name} imports {missing}, which is not installed", install_package(facts, missing)
+        if missing != attempt.missing_module:
+            summary = f"{module.name} imports {attempt.missing_module}, which the installed {missing} does not have"
+            fix = Fix(f"Use releases of {module.package} and {missing} that are written for each other.")
+        return Finding("python.dependency-missing", "error", summary, evidence, (fix,))
     see = shlex.join([str(facts.python.executable), "-X", "faulthandler", "-c", f"import {module.name}"])
     fixes = (Fix("See the whole error.", see), rebuild)
     return Finding("python.import-failed", "error", f"{module.name} does not import", evidence, fixes)

@@ -14,7 +14,7 @@ from moedoctor.fixes import REBUILD_FLAGS, export
 from moedoctor.probes.binary import Binary
 from moedoctor.probes.facts import Facts
 from moedoctor.probes.module import Module
-from moedoctor.rules.binary import DRIVER_LIBRARIES, gpu_fit, load_faults, run_faults
+from moedoctor.rules.binary import DRIVER_LIBRARIES, gpu_fit, lacks_only_foreign_libraries, load_faults, run_faults
 from moedoctor.rules.driver import nvrtc_is_ahead
 from moedoctor.rules.fixes import check_again, pip, some
 from moedoctor.rules.import_errors import import_failure, install_package, is_own_compiled, load_failure
@@ -79,13 +79,12 @@ def _rebuild(facts: Facts, module: Module) -> Fix:
         clean = shlex.join(["rm", "-rf", str(distribution.source / "build")])
         source = [*(["--editable"] if distribution.editable else []), str(distribution.source)]
         return Fix(summary, f"{clean} && {pip(facts, *install, *source)}")
+    if distribution and distribution.prebuilt:
+        summary = f"Install the release of {distribution.name} that is made for this environment."
     if not (distribution and distribution.from_index):
         return Fix(summary)  # The index may hold a stranger's package of this name.
     if distribution.prebuilt:
-        summary = (
-            f"Install the release of {distribution.name} that is made for this environment. This takes the newest."
-        )
-        return Fix(summary, pip(facts, *install, distribution.name))
+        return Fix(f"{summary} This takes the newest.", pip(facts, *install, distribution.name))
     return Fix(summary, pip(facts, *install, f"{distribution.name}=={distribution.version}"))
 
 
@@ -130,16 +129,17 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
     loaded = set(attempt.loaded if attempt else ())
     failed = {each.path: each for each in (attempt.failures if attempt else ())}
     fixes = {binary.path: _of_its_owner(facts, module, binary) or rebuild for binary in module.binaries}
-    faults = {
-        binary.path: []
-        if binary.path in loaded
-        else list(load_faults(facts, binary, fixes[binary.path], module.spare_libraries))
-        for binary in module.binaries
-    }
+    faults: dict[Path, list[Finding]] = {}
+    for binary in module.binaries:
+        if binary.path not in failed:
+            libraries = tuple(each for each in binary.libraries if each.name not in module.self_loaded)
+            binary = replace(binary, libraries=libraries)
+        its = () if binary.path in loaded else load_faults(facts, binary, fixes[binary.path], module.spare_libraries)
+        faults[binary.path] = [_with_its_origin(facts, module, each) for each in its]
     sound = [binary for binary in module.binaries if not faults[binary.path] and binary.path not in failed]
     found: dict[tuple[str, str], list[Finding]] = {}
     in_use = []
-    for binary in module.binaries:
+    for binary in sorted(module.binaries, key=lambda each: each.path not in failed):
         failure, fix = failed.get(binary.path), fixes[binary.path]
         if _is_alternative(binary, sound, loaded) or not (
             failure or binary.path in loaded or _is_needed(binary, sound)
@@ -150,18 +150,42 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
         if failure and not faults[binary.path]:
             own.insert(0, load_failure(facts, binary, failure, fix))
         if failure and attempt and failure.error != attempt.error:
-            hidden = f"{module.package} hides this error at {failure.asked_by}: {failure.error}"
+            verb = "reports another error in place of this one" if attempt.error else "hides this error"
+            hidden = f"{module.package} {verb} at {failure.asked_by}: {failure.error}"
             own[0] = replace(own[0], evidence=(*own[0].evidence, hidden))
+        # The import did without it, as without an optional back end for sox or FFmpeg.
+        is_optional = attempt and sound and not failure and lacks_only_foreign_libraries(binary, module.self_loaded)
         for finding in own:
+            if is_optional and finding.id == "loader.library-missing":
+                finding = replace(finding, severity="warning")
             if not module.asked and any(name in finding.summary for name in DRIVER_LIBRARIES) and not facts.driver.cuda:
                 finding = replace(finding, severity="warning")  # As on a login node.
-            found.setdefault((finding.id, finding.summary.replace(binary.path.name, "")), []).append(finding)
+            # Builds for several releases of one library differ only in numbers.
+            kind = re.sub("[0-9]+", "", finding.summary.replace(binary.path.name, ""))
+            found.setdefault((finding.id, kind), []).append(finding)
     for first, *others in found.values():
-        more = (f"{len(others)} more of its files have the same fault.",) if others else ()
+        more = (f"{len(others)} more of its files have such a fault.",) if others else ()
         yield replace(first, evidence=(*first.evidence, *more))
     yield from gpu_fit(facts, module.name, in_use, rebuild)
     for binary in [each for each in in_use if each.loads_nvrtc_ptx][:1]:
         yield from nvrtc_is_ahead(facts, module.nvrtc, f"{module.name} asks it for PTX only", "error", binary.libraries)
+
+
+def _with_its_origin(facts: Facts, module: Module, finding: Finding) -> Finding:
+    """Add what the package's metadata and sources tell about a file's fault."""
+    if not (distribution := module.copies[0].distribution if module.copies else None):
+        return finding
+    release = f"{distribution.name}=={distribution.version}"
+    if finding.id == "build.damaged" and (distribution.wheel or distribution.from_index):
+        again = pip(facts, "install", *REBUILD_FLAGS, str(distribution.wheel or release))
+        return replace(finding, fixes=(Fix("Install the same release again.", again),))
+    if finding.id == "abi.torch-mismatch" and distribution.torch_pin:
+        finding = replace(finding, evidence=(*finding.evidence, f"{release} asks for torch {distribution.torch_pin}."))
+    wrong = [use for use in module.abi_flags if int(use.name) != facts.torch_cxx11_abi]
+    if finding.id == "abi.cxx11-mismatch" and wrong:
+        summary = f"Remove that flag from {distribution.source}/{wrong[0].where}. Then build it again."
+        return replace(finding, fixes=(replace(finding.fixes[0], summary=summary),))
+    return finding
 
 
 def _of_its_owner(facts: Facts, module: Module, binary: Binary) -> Fix | None:
@@ -188,9 +212,8 @@ def _is_alternative(binary: Binary, sound: list[Binary], loaded: set[Path]) -> b
 def _is_needed(binary: Binary, sound: list[Binary]) -> bool:
     """Of a file that no import has touched. Large packages carry plug-ins for libraries that few users have."""
     uses_gpu = binary.gpu_code or binary.cuda_libraries
-    return bool(
-        binary.links_torch or binary.problem or not sound or binary in sound or (binary.is_extension and uses_gpu)
-    )
+    uses_torch = binary.links_torch or binary.undefined_torch
+    return bool(uses_torch or binary.problem or not sound or binary in sound or (binary.is_extension and uses_gpu))
 
 
 def _import_order(module: Module) -> Iterator[Finding]:

@@ -15,6 +15,7 @@ from moedoctor.probes.facts import Facts
 from moedoctor.probes.project import Project, home_of
 from moedoctor.probes.sources import Use
 from moedoctor.rules import arch, libraries
+from moedoctor.rules.arch import UNDECIDED
 from moedoctor.rules.fixes import pip, some
 from moedoctor.rules.installation import stale_build
 from moedoctor.rules.toolkit import switch_toolkit
@@ -41,9 +42,9 @@ def needs(facts: Facts) -> Iterator[Finding]:
         return
     if project.needs.unread:
         yield Finding("probe.failed", "warning", "A build script could not be read", project.needs.unread[:3])
-    if not project.needs.units:
+    if not project.needs.units and not project.needs.absent_units:
         yield Finding("probe.failed", "warning", f"No C, C++ or CUDA source was found in {project.root}")
-    for rule in (_prerequisites, _submodules, _headers, _libraries, _flags, arch.project_targets, _isolation):
+    for rule in (_prerequisites, _absent_sources, _headers, _libraries, _flags, arch.project_targets, _isolation):
         yield from rule(facts, project)
     if project.old_build:
         yield from stale_build(facts, project.old_build)
@@ -54,7 +55,7 @@ def _severity(*uses: Use) -> Severity:
 
 
 def _prerequisites(facts: Facts, project: Project) -> Iterator[Finding]:
-    if not project.needs.uses_cuda:
+    if not project.needs.requires_cuda:
         return
     if not facts.extension_tools.toolkit and not (
         facts.extension_tools.home and facts.extension_tools.home.is_explicit
@@ -65,12 +66,17 @@ def _prerequisites(facts: Facts, project: Project) -> Iterator[Finding]:
         yield Finding("toolkit.missing", "error", summary, fixes=fixes)
 
 
-def _submodules(facts: Facts, project: Project) -> Iterator[Finding]:
+def _absent_sources(facts: Facts, project: Project) -> Iterator[Finding]:
     if uses := [use for use in project.needs.submodule_headers if not project.headers[use.name].path]:
         summary = "The project includes headers from a git submodule that was never fetched"
         fetch = shlex.join(["git", "-C", str(project.root), "submodule", "update", "--init", "--recursive"])
         fix = Fix("Fetch it. A downloaded archive has no submodules: clone the project instead.", fetch)
         yield Finding("build.source-missing", _severity(*uses), summary, _places(uses), (fix,))
+    elif absent := list(project.needs.absent_units):
+        fix = Fix("Clone the project with its submodules: this copy, or the archive that it came from, is not whole.")
+        yield Finding(
+            "build.source-missing", "error", "setup.py lists sources that are not there", _places(absent), (fix,)
+        )
 
 
 def _headers(facts: Facts, project: Project) -> Iterator[Finding]:
@@ -151,6 +157,7 @@ def _flags(facts: Facts, project: Project) -> Iterator[Finding]:
         summary = f"The project asks for C++{too_old[0].name}, and torch's headers need C++{oldest}"
         fix = Fix(f"Remove that flag, so that torch chooses, or make it -std=c++{oldest}.")
         evidence = tuple(f"-std=c++{use.name} at {use.where}" for use in too_old[:8])
+        evidence += () if _severity(*too_old) == "error" else (UNDECIDED,)
         yield Finding("compiler.cxx-standard", _severity(*too_old), summary, evidence, (fix,))
     flags = project.needs.abi_flags
     for use in flags:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 
 from moedoctor.catalog.packages import compiled_names
@@ -81,6 +82,9 @@ def _describe(copy: Copy) -> str:
 
 
 def _uncover(facts: Facts, name: str, winner: Copy) -> Fix:
+    if winner.source == "working directory" and winner.path.suffix == ".py":
+        rename = shlex.join(["mv", "-n", str(winner.path), str(winner.path.with_name(f"my_{winner.path.name}"))])
+        return Fix("Rename that file: it hides the package from every script beside it.", rename)
     if winner.source == "working directory":
         return Fix(f"To import the installed {name}, start Python from another folder.", "cd ..")
     if winner.source == "PYTHONPATH":

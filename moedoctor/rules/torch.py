@@ -39,7 +39,7 @@ def installation(facts: Facts) -> Iterator[Finding]:
         gpus = tuple(f"It cannot use this machine's {gpu.name}." for gpu in facts.driver.gpus[:1])
         summary = f"torch {torch.version} is a CPU-only build"
         needs = facts.project.needs if facts.project else None
-        is_needed = needs and needs.torch_headers and needs.uses_cuda
+        is_needed = needs and needs.torch_headers and needs.requires_cuda
         why = ("The project is a CUDA extension, which this torch cannot build.",) if is_needed else ()
         yield Finding("torch.cpu-only", "error" if why else "warning", summary, (*why, *gpus), (install_torch(facts),))
     yield from _too_old(facts)

@@ -84,11 +84,66 @@ def test_undefined_symbols_tell_the_abi_from_the_version(finding_id, flags, sour
     assert_cured_by_a_rebuild(machine, **(source if flags else CHECK))
 
 
+def test_a_wheel_for_an_older_torch_is_one_finding(machine, package):
+    declare = "namespace c10 { void check(const std::string&); void gone(); }"
+    flags = ("-D_GLIBCXX_USE_CXX11_ABI=0", needing(machine, "libcudart.so.9.0"))
+    path = machine.extension("pkg/_C", *flags, declare=declare, call='c10::check(""), c10::gone()')
+    machine.publish("pkg", "0.9", "pkg/__init__.py", f"pkg/{path.name}", requirements=["torch (==1.9.0)"])
+    report = machine.check("--quick", "--module", "pkg")
+    assert report.errors == ["abi.torch-mismatch"] and "asks for torch 1.9.0" in report.text("abi.torch-mismatch")
+    folded = [each["id"] for each in report["abi.torch-mismatch"]["consequences"]]
+    assert folded == ["abi.cxx11-mismatch", "loader.library-missing"]
+    assert report.command("abi.torch-mismatch").endswith(" pkg")
+
+
+def test_the_abi_flag_that_a_new_build_would_repeat(machine, package):
+    path = machine.extension("pkg/_C", "-D_GLIBCXX_USE_CXX11_ABI=0", **CHECK)
+    machine.installed_from_source("pkg", ["pkg/__init__.py", f"pkg/{path.name}"])
+    machine.write("source/pkg/setup.py", "import torch\nflags = ['-D_GLIBCXX_USE_CXX11_ABI=0']")
+    fix = machine.check("--quick", "--module", "pkg")["abi.cxx11-mismatch"]["fixes"][0]
+    assert "source/pkg/setup.py:2" in fix["summary"]
+
+
+@pytest.mark.parametrize("arguments", [[], ["--quick"]])
+def test_a_library_that_the_package_loads_by_its_path(arguments, machine):
+    load = "import ctypes, torch\nctypes.CDLL(__path__[0] + '/libcore.so')\nfrom . import _C"
+    machine.write(machine.site / "pkg/__init__.py", load)
+    machine.extension("pkg/_C", needing(machine, "libcore.so", machine.site / "pkg"))
+    assert not machine.check("--module", "pkg", *arguments).errors
+    needing(machine, "libcore.so", machine.site / "pkg", "namespace c10 { void gone(); } auto use = c10::gone;")
+    assert machine.check("--module", "pkg", *arguments).errors == ["abi.torch-mismatch"]
+
+
+def test_the_libraries_of_other_software_are_one_finding(machine, package):
+    machine.extension("pkg/_C")
+    for release in (4, 5):
+        libraries = [needing(machine, f"lib{name}.so.{release}") for name in ("audio", "video")]
+        machine.extension(f"pkg/codec{release}", *libraries)
+    report = machine.check("--module", "pkg")
+    assert not report.errors and report.ids.count("loader.library-missing") == 1
+    machine.write(machine.site / "pkg/__init__.py", "import torch\nfrom . import codec5")
+    report = machine.check("--module", "pkg")
+    assert report.errors == ["loader.library-missing"] and "libaudio.so.5, libvideo.so.5" in report.text(report.ids[0])
+    assert not machine.check("--module", "pkg", before=f"export LD_LIBRARY_PATH={machine.root}/gone").errors
+
+
+def test_a_library_that_was_left_in_the_sources(machine, package):
+    path = machine.extension("pkg/_C", needing(machine, "libhelper.so", "source/pkg/lib"))
+    machine.installed_from_source("pkg", ["pkg/__init__.py", f"pkg/{path.name}"])
+    machine.assert_cured("loader.library-missing", "--module", "pkg")
+
+
+def test_a_submodule_that_a_dependency_has_dropped(machine):
+    machine.write(machine.site / "pkg/__init__.py", "import dep.ops")
+    machine.write(machine.site / "dep/__init__.py")
+    assert "the installed dep does not have" in machine.check("--module", "pkg").text("python.dependency-missing")
+
+
 def test_installing_again_cures_a_damaged_file(machine, package):
     path = machine.extension("pkg/_C")
     machine.publish("pkg", "1.0", "pkg/__init__.py", f"pkg/{path.name}")
     os.truncate(path, 5000)
-    machine.assert_cured("build.damaged", "--module", "pkg")
+    assert machine.assert_cured("build.damaged", "--module", "pkg").command("build.damaged").endswith("pkg==1.0")
 
 
 def test_a_newer_compilers_libstdcxx(machine, package, toolchain):

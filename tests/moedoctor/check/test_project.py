@@ -47,7 +47,7 @@ def test_a_sound_project_raises_no_alarm_and_is_not_run(machine, project):
     [
         ("torch.api-removed", {"code": "#include <THC/THC.h>"}, ("THC/THC.h", "ATen/ATen.h")),
         ("toolkit.too-new", {"code": "void f() { cudaBindTexture(); }"}, ("BindTexture", "CreateTextureObject")),
-        ("compiler.cxx-standard", {"flags": "{'cxx': ['-std=c++17'], 'nvcc': ['-std=c++14']}"}, ("'-std=c++14'", "")),
+        ("compiler.cxx-standard", {"flags": "{'cxx': ['-std=c++14'], 'nvcc': ['-std=c++17']}"}, ("'-std=c++14'", "")),
         ("abi.cxx11-mismatch", {"flags": "['-D_GLIBCXX_USE_CXX11_ABI=0']"}, ("'-D_GLIBCXX_USE_CXX11_ABI=0'", "")),
         (
             "toolkit.bad-home",
@@ -107,6 +107,56 @@ def test_a_submodule_that_was_never_fetched(machine, project):
     machine.shell(f"cd ../cutlass && {save} && cd ../project && {save} && git submodule add ../cutlass csrc/cutlass")
     machine.shell("cd ../project && git submodule deinit --force --all")
     assert "src/ext.cpp:3" in machine.assert_cured("build.source-missing", *arguments).text("build.source-missing")
+
+
+def test_sources_that_an_archive_left_out(machine, project):
+    arguments = project()
+    setup = "%s\nCUDAExtension('ext', ['src/ext.cpp', 'src/kernel.cu', f'src/{kind}_gemm.cu'])"
+    machine.write("project/setup.py", setup % "")
+    report = machine.check(*arguments)
+    assert report.errors == ["build.source-missing"]
+    assert report["build.source-missing"]["evidence"] == ["src/kernel.cu at setup.py:2"]
+    machine.write("project/setup.py", setup % "subprocess.run(['python', 'make_kernels.py'])")
+    assert not machine.check(*arguments).errors
+    machine.write("project/setup.py", setup % "")
+    machine.write("project/src/kernel.cu")
+    assert not machine.check(*arguments).errors
+
+
+@pytest.mark.parametrize(
+    ("line", "errors"),
+    [
+        ("os.environ['TORCH_CUDA_ARCH_LIST'] = '3.0;7.5+PTX'", ["arch.unsupported"]),
+        ("os.environ.setdefault('TORCH_CUDA_ARCH_LIST', '3.0 7.5')", ["arch.unsupported"]),
+        ("os.environ['TORCH_CUDA_ARCH_LIST'] = '7.5;9.0a'", []),
+    ],
+)
+def test_a_list_of_architectures_that_setup_py_sets(line, errors, machine, project):
+    arguments = project()
+    machine.write("project/setup.py", f"{line}\nCUDAExtension('ext', ['kernel.cu'])")
+    machine.write("project/kernel.cu")
+    assert machine.check(*arguments).errors == ([] if "setdefault" in line else errors)
+    assert machine.check(*arguments, before="unset TORCH_CUDA_ARCH_LIST").errors == errors
+
+
+@pytest.mark.parametrize(("otherwise", "errors"), [("pass", []), ("raise SystemExit", ["torch.cpu-only"])])
+def test_kernels_that_are_built_only_where_there_is_cuda(otherwise, errors, machine, project):
+    machine.torch_for(None)
+    arguments = project()
+    machine.write("project/src/ext.cpp", "#include <torch/extension.h>")
+    machine.write("project/src/kernel.cu")
+    choice = f"if torch.cuda.is_available():\n    sources += ['src/kernel.cu']\nelse:\n    {otherwise}"
+    machine.write("project/setup.py", f"sources = ['src/ext.cpp']\n{choice}\nCppExtension('ext', sources)")
+    assert machine.check(*arguments).errors == errors
+
+
+@pytest.mark.parametrize(("code", "errors"), [("", []), ("#include <ATen/ATen.h>", ["compiler.cxx-standard"])])
+def test_nvccs_standard_binds_only_kernels_that_include_torch(code, errors, machine, project):
+    arguments = project()
+    flags = "{'cxx': ['-O3'], 'nvcc': ['-std=c++14']}"
+    machine.write("project/setup.py", f"CUDAExtension('ext', ['src/ext.cpp', 'k.cu'], extra_compile_args={flags})")
+    machine.write("project/k.cu", code)
+    assert machine.check(*arguments).errors == errors
 
 
 def test_a_header_that_torchs_own_headers_need(machine, project, toolkit):
