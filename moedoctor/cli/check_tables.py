@@ -12,9 +12,9 @@ from moedoctor.probes.extension import ChosenCompiler
 from moedoctor.probes.facts import Facts
 from moedoctor.probes.loader import Library
 from moedoctor.probes.module import Installed, Module
+from moedoctor.probes.needs import Use
 from moedoctor.probes.project import Project
 from moedoctor.probes.search import Found
-from moedoctor.probes.sources import Use
 from moedoctor.probes.toolkit import Toolkit
 from moedoctor.rules.arch import torch_arch_list
 from moedoctor.rules.fixes import some

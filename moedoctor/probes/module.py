@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,17 +11,18 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from moedoctor.catalog.packages import KNOWN_PACKAGES, compiled_names
+from moedoctor.catalog.packages import compiled_names
 from moedoctor.probes.binary import Binary, inspect_binary
-from moedoctor.probes.children import ask
 from moedoctor.probes.distribution import Distribution, find_distribution, lost_source, owner
-from moedoctor.probes.elf import demangle
-from moedoctor.probes.files import matching, read_text, real
+from moedoctor.probes.files import matching, read_text
 from moedoctor.probes.loader import Loader
-from moedoctor.probes.process import IMPORT_TIMEOUT, without_each
-from moedoctor.probes.python import Copy, Python, first_entries
+from moedoctor.probes.module_import import ModuleImport, import_module, known_entry
+from moedoctor.probes.needs import Use
+from moedoctor.probes.process import IMPORT_TIMEOUT
+from moedoctor.probes.python import Copy, Python
 from moedoctor.probes.runtime import library_version
-from moedoctor.probes.sources import TooLarge, Use, scan_sources
+from moedoctor.probes.source_tree import TooLarge
+from moedoctor.probes.sources import scan_sources
 
 _LOADS_BY_PATH = re.compile(r"\b(load_library|CDLL|LoadLibrary)\(")
 
@@ -32,36 +32,6 @@ class Installed:
     copy: Copy
     distribution: Distribution | None = None
     owner: str | None = None
-
-
-@dataclass(frozen=True)
-class LoadFailure:
-    path: Path
-    error: str
-    asked_by: str
-    """A file and line."""
-    after_torch: bool = True
-    undefined: str | None = None
-    """The symbol that the error names, demangled."""
-    loads_without: str | None = None
-    """A variable without which the file loads."""
-
-
-@dataclass(frozen=True)
-class ModuleImport:
-    error: str | None = None
-    timed_out: bool = False
-    missing_module: str | None = None
-    stopped_at: str | None = None
-    """The file and line of the error or the crash."""
-    loaded: tuple[Path, ...] = ()
-    """Those of its compiled files that were in memory afterwards."""
-    failures: tuple[LoadFailure, ...] = ()
-    """Of its compiled files, whether or not the package let the error out."""
-    not_found: tuple[tuple[str, str], ...] = ()
-    """Each module that the package tried to import and did not find, with the file and line."""
-    without_torch: LoadFailure | None = None
-    """What failed until torch was imported first. The other fields then tell of that second try."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +111,7 @@ def probe_module(
         nvrtc=library_version(nvrtc) if nvrtc else None,
         imported=imported,
         is_empty=bool(copies) and not unreadable and _is_empty(copies[0].copy.path),
-        has_entry=bool(copies and _entry(name, copies[0].copy.path)),
+        has_entry=bool(copies and known_entry(name, copies[0].copy.path)),
         lost_source=None if copies else lost_source(package, python.sys_path),
         self_loaded=_self_loaded(copies[0].copy.path, binaries) if copies else (),
         abi_flags=_abi_flags(_source(copies), binaries),
@@ -167,73 +137,6 @@ def _abi_flags(source: Path | None, binaries: Sequence[Binary]) -> tuple[Use, ..
         with contextlib.suppress(TooLarge):
             return scan_sources(source).abi_flags
     return ()
-
-
-def import_module(
-    name: str, python: Python, location: Path, files: Sequence[Path], *, timeout: float = IMPORT_TIMEOUT
-) -> ModuleImport:
-    """Import `name`, which lies at `location`, in a child: as a user would, then after torch if that may help."""
-    names = [name, *filter(None, [_entry(name, location)])]
-    own = {real(path): path for path in files}
-
-    def is_inside(place: str) -> bool:
-        return Path(place.rpartition(":")[0]).absolute().is_relative_to(location)
-
-    def attempt(torch_first: bool, env: Mapping[str, str] | None = None) -> ModuleImport:
-        request = {"names": names, "files": files, "torch_first": torch_first, "first_entries": first_entries(python)}
-        answer, outcome = ask(
-            python.executable, "import_module", json.dumps(request, default=str), timeout=timeout, env=env
-        )
-        if answer is None:
-            places = re.findall(
-                r'(?m)^  File "(/.*)", line ([0-9]+) in', outcome.stderr.rpartition("Current thread")[2]
-            )
-            place = next((f"{file}:{line}" for file, line in places if "import_module.py" not in file), None)
-            return ModuleImport(f"The process {outcome.ending()}", outcome.timed_out, stopped_at=place)
-        error = answer.get("error")
-        failures = {
-            each["path"]: LoadFailure(
-                **{**each, "path": own.get(real(each["path"]), Path(each["path"]))}, undefined=_undefined(each["error"])
-            )
-            for each in answer["failures"]
-            if os.path.isfile(each["path"])
-            if real(each["path"]) in own
-            or each["error"] == error
-            or (is_inside(each["asked_by"]) and name.partition(".")[0].lower() in Path(each["path"]).name.lower())
-        }
-        loaded = tuple(map(Path, answer["loaded"]))
-        return ModuleImport(
-            error=error,
-            missing_module=answer.get("missing_module"),
-            stopped_at=next(iter(answer.get("stopped_at", ())), None),
-            loaded=loaded,
-            # A package may load a library that was missing, and try again.
-            failures=tuple(each for each in failures.values() if error or each.path not in loaded),
-            not_found=tuple((module, place) for module, place in answer["not_found"] if is_inside(place)),
-        )
-
-    def with_suspects(failed: ModuleImport, torch_first: bool) -> ModuleImport:
-        """A library that a variable brings in may be an older one of the same name."""
-        if any(each.undefined for each in failed.failures):
-            for variable, env in without_each("LD_PRELOAD", "LD_LIBRARY_PATH").items():
-                loaded = attempt(torch_first, env).loaded
-                marked = (
-                    replace(each, loads_without=variable) if each.path in loaded else each for each in failed.failures
-                )
-                failed = replace(failed, failures=tuple(marked))
-        return failed
-
-    first = attempt(torch_first=False)
-    early = next((each for each in first.failures if not each.after_torch), None)
-    if not (early and python.torch and re.search(r"lib(c10|torch|cu|nv|nccl)|undefined symbol", early.error)):
-        return with_suspects(first, False)
-    second = attempt(torch_first=True)
-    return replace(second, without_torch=early) if early.path in second.loaded else with_suspects(second, True)
-
-
-def _entry(name: str, location: Path) -> str | None:
-    entry = KNOWN_PACKAGES[name].entry if name in KNOWN_PACKAGES else None
-    return entry if entry and os.path.isfile(location.parent / f"{entry.replace('.', '/')}.py") else None
 
 
 def _compiled_files(name: str, winner: Installed | None, python: Python) -> tuple[list[Path], list[Path]]:
@@ -269,11 +172,6 @@ def _compiled_files(name: str, winner: Installed | None, python: Python) -> tupl
             files += [path for path in paths if path.suffix == ".so"]
             unreadable += [path for path in paths if not os.access(path, os.R_OK) and not os.path.islink(path)]
     return files, unreadable
-
-
-def _undefined(error: str) -> str | None:
-    symbol = re.search(r"undefined symbol: (\w+)", error)
-    return demangle(symbol[1]) if symbol else None
 
 
 def _is_empty(package: Path) -> bool:

@@ -16,9 +16,11 @@ from moedoctor.probes.extension import ExtensionTools
 from moedoctor.probes.files import matching, read_text, real
 from moedoctor.probes.leftovers import OldBuild, inspect_build
 from moedoctor.probes.loader import Loader
+from moedoctor.probes.needs import Needs
 from moedoctor.probes.python import Python
 from moedoctor.probes.search import Found, SearchPaths
-from moedoctor.probes.sources import Needs, TooLarge, scan_sources, version_macros
+from moedoctor.probes.source_tree import TooLarge
+from moedoctor.probes.sources import scan_sources, version_macros
 from moedoctor.probes.toolkit import Toolkit, describe_toolkit
 
 

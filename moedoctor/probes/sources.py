@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.version import Version
@@ -16,20 +16,17 @@ from moedoctor.probes import build_files
 from moedoctor.probes.build_files.words import UNKNOWN, Command, Word
 from moedoctor.probes.build_scripts import Literal, read_literals
 from moedoctor.probes.cpp_extension import header_folder
-from moedoctor.probes.files import matching, read_source, read_text, real
+from moedoctor.probes.files import read_source, read_text, real
+from moedoctor.probes.needs import Needs, Use
 from moedoctor.probes.preprocessor import Macros, live_lines, nccl_code
-
-MOST_FILES = 200_000
+from moedoctor.probes.source_tree import UNITS, SourceTree
 
 _MOST_HELPER_SCRIPTS = 5
-_UNITS = (".cu", ".cpp", ".cc", ".cxx", ".c")
-_HEADERS = (".h", ".hpp", ".cuh", ".hxx", ".inl", ".inc")
-_NEVER_READ = re.compile(r"\..*|build|dist|__pycache__|node_modules|site-packages|.*\.egg-info")
-_NOT_ITS_OWN = re.compile(r"(?i)tests?|examples?|benchmarks?|docs?|third[_-]?party|3rdparty|externals?|vendor|cutlass")
 _BUILDS = re.compile(r"cpp_extension|(CUDA|Cpp)Extension|\bnvcc|-std=|/usr/local/cuda|\.cu['\"]")
-_MAKES_FILES = re.compile(
+# Such a script makes sources of its own, or takes them from outside the tree.
+_HAS_OTHER_SOURCES = re.compile(
     r"(?i)\.pyx|swig|(generate|gen_|codegen)\w*\(|write(_text)?\(|(check_call|subprocess\.(run|call)|os\.system)\("
-    r"|(copy\w*|symlink|extractall)\("
+    r"|(copy\w*|symlink|extractall)\(|\.\.[/'\"]|parent\.parent|parents\[|dirname\(os\.path\.dirname"
 )
 _INCLUDE = re.compile(r"""\s*#\s*include\s*[<"]([^>"]+)[>"]""")
 _STRING = re.compile(r'"(?:\\.|[^"\\])*"')
@@ -41,67 +38,6 @@ _ARCH_FLAG = re.compile(r"(?:^|\s)(?:--?(?:gencode|generate-code|gpu-architectur
 _UNSET_IN_TORCH = dict.fromkeys(("TORCH_STABLE_ONLY", "TORCH_TARGET_VERSION"))
 _DRAFTS = {"0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "98": 3}
 _OTHER_PLATFORM_FILE = re.compile(r"(?i)(^|[_/.])(hip|rocm|xpu|npu|sycl|mps|musa)([_/.]|$)")
-
-
-class TooLarge(ValueError):
-    pass
-
-
-@dataclass(frozen=True)
-class Use:
-    name: str
-    where: str
-    """A file, relative to the root, and a line."""
-    certain: bool = True
-    """False below a condition that cannot be decided."""
-    default_of: str | None = None
-    """The environment variable that would take its place."""
-
-
-@dataclass(frozen=True)
-class Needs:
-    """Except for the standards, each name stands once, at its first certain use."""
-
-    units: tuple[Path, ...] = ()
-    """The files that are compiled."""
-    cuda_headers: tuple[Use, ...] = ()
-    """With NCCL's, and with those that the torch headers in use include."""
-    torch_headers: tuple[Use, ...] = ()
-    libraries: tuple[Use, ...] = ()
-    """As `-l` takes them."""
-    features: tuple[Use, ...] = ()
-    """Each name is a product and a title from the catalog: "CUDA bfloat16"."""
-    standards: tuple[Use, ...] = ()
-    """The -std that wins in each list of flags, as in "17"."""
-    abi_flags: tuple[Use, ...] = ()
-    cuda_paths: tuple[Use, ...] = ()
-    """Hard-coded paths into /usr/local/cuda."""
-    include_dirs: tuple[Path, ...] = ()
-    lib_dirs: tuple[Path, ...] = ()
-    names_archs: bool = False
-    """Whether it passes architectures to nvcc itself, so that torch adds none."""
-    archs: tuple[Use, ...] = ()
-    """The code that it asks for, as in "sm_80" and "compute_80"; "any" where the build works some out."""
-    unread: tuple[str, ...] = ()
-    """Build scripts that could not be parsed."""
-    submodule_headers: tuple[Use, ...] = ()
-    """Those that begin with the name of an empty git submodule, as "cutlass/cutlass.h" does."""
-    absent_units: tuple[Use, ...] = ()
-    """Sources that setup.py lists, and that are nowhere in the tree."""
-    kernels_are_optional: bool = False
-    """It has a build for the CPU, to which it adds .cu files after a look at the machine."""
-
-    @property
-    def has_kernels(self) -> bool:
-        return any(unit.suffix == ".cu" for unit in self.units)
-
-    @property
-    def uses_cuda(self) -> bool:
-        return self.has_kernels or any(use.certain for use in self.cuda_headers)
-
-    @property
-    def requires_cuda(self) -> bool:
-        return (self.has_kernels and not self.kernels_are_optional) or any(use.certain for use in self.cuda_headers)
 
 
 def version_macros(cuda: Version | None, torch: Version | None, nccl: Version | None) -> dict[str, int | None]:
@@ -122,11 +58,11 @@ def scan_sources(
 ) -> Needs:
     """`macros` come from `version_macros`. With `torch`, its package's folder, its CUDA headers are followed too.
 
-    Raises TooLarge for a tree of more than MOST_FILES files.
+    Raises TooLarge, as SourceTree does.
     """
     root = real(root)
     scan = _Scan(root, macros or version_macros(None, None, None), torch)
-    scripts = [path for path in scan.own_files if _is_script(path, root)]
+    scripts = [path for path in scan.tree.own_files if _is_script(path, root)]
     # A project with a builder for each of its operators compiles one only when it is used.
     is_on_demand = sum(path.name != "setup.py" for path in scripts) > _MOST_HELPER_SCRIPTS
     for path in scripts:
@@ -148,11 +84,7 @@ def _is_script(path: Path, root: Path) -> bool:
 class _Scan:
     def __init__(self, root: Path, macros: Macros, torch: Path | None) -> None:
         self.root, self.macros, self.torch = root, dict(macros), torch
-        self.by_name: dict[str, list[Path]] = defaultdict(list)
-        files = list(_walk(root))
-        for path in files:
-            self.by_name[path.name].append(path)
-        self.own_files = dict.fromkeys(path for path in files if not self._is_foreign(path))
+        self.tree = SourceTree(root)
         self.uses: dict[str, dict[str, Use]] = defaultdict(dict)
         self.folders: dict[str, list[Path]] = defaultdict(list)
         self.named_units: dict[Path, bool] = {}
@@ -166,7 +98,6 @@ class _Scan:
         self.torch_users: set[Path] = set()
         self.unread: list[str] = []
         self.names_archs = False
-        self.empty_submodules = _empty_submodules(root)
 
     def note(self, kind: str, name: str, where: str, certain: bool, default_of: str | None = None) -> None:
         earlier = self.uses[kind].get(name)
@@ -183,7 +114,7 @@ class _Scan:
         standards: dict[int, tuple[int, Literal]] = {}
         # torch's standard and ABI do not bind a package that is built without it.
         is_torchs = path.name != "setup.py" or bool(re.search("(?i)torch|(CUDA|Cpp)Extension", text))
-        lists_whole_sources = path.name == "setup.py" and not _MAKES_FILES.search(text)
+        lists_whole_sources = path.name == "setup.py" and not _HAS_OTHER_SOURCES.search(text)
         for literal in literals:
             where, words = f"{relative}:{literal.line}", literal.text
             # A script that asks for CUDA_HOME keeps the usual path only as its last resort.
@@ -194,12 +125,11 @@ class _Scan:
                 literal = replace(literal, certain=False, is_likely=False)
             self._read_flag(literal, path, where)
             self._read_units(literal, path)
-            if literal.role == "source" and literal.is_likely and lists_whole_sources and self._is_absent(words):
+            if literal.role == "source" and literal.is_likely and lists_whole_sources and self.tree.lacks(words):
                 self.note("absent_unit", words, where, True)
-            if literal.role == "arch_list":
-                self._read_arch_list(words, where, literal.certain and not literal.is_fallback)
             # Other scripts are builders, which choose among their flags in ways that cannot be read.
-            self._read_archs(words, where, literal.certain and not literal.is_fallback and path.name == "setup.py")
+            read_archs = self._read_arch_list if literal.role == "arch_list" else self._read_archs
+            read_archs(words, where, literal.certain and not literal.is_fallback and path.name == "setup.py")
             if is_torchs and (abi := _ABI.search(words)):
                 self.note("abi", abi[1], where, literal.certain)
             if is_torchs and (standard := _standard(words)):
@@ -207,12 +137,6 @@ class _Scan:
         for standard, literal in standards.values():
             uses = self.nvcc_standards if literal.role == "nvcc_flag" else self.standards
             uses.append(Use(str(standard), f"{relative}:{literal.line}", literal.certain))
-
-    def _is_absent(self, source: str) -> bool:
-        """By its name alone, which may be only the end of one."""
-        is_path = source.endswith(_UNITS) and re.fullmatch(r"[\w-][\w./-]*", source)
-        ending = Path(source).name
-        return bool(is_path) and not (self.root / source).exists() and not any(n.endswith(ending) for n in self.by_name)
 
     def _read_arch_list(self, text: str, where: str, certain: bool) -> None:
         """The value that the script gives to TORCH_CUDA_ARCH_LIST."""
@@ -223,7 +147,7 @@ class _Scan:
         self.names_archs |= bool(entries)
 
     def read_build_files(self, env: Mapping[str, str]) -> None:
-        files = {path for path in self.own_files if build_files.is_build_file(path.name)}
+        files = {path for path in self.tree.own_files if build_files.is_build_file(path.name)}
         major, minor = (self.macros.get(f"__CUDACC_VER_{part}__") for part in ("MAJOR", "MINOR"))
         cuda = Version(f"{major}.{minor}") if major else None
         for entry in build_files.entry_points(self.root, files):
@@ -240,7 +164,7 @@ class _Scan:
             return f"{word.file.relative_to(self.root)}:{word.line}" if word.file else str(entry.relative_to(self.root))
 
         script = command.folder / entry.name
-        named = [word for word in command.words if word.text.endswith(_UNITS) and UNKNOWN not in word.text]
+        named = [word for word in command.words if word.text.endswith(UNITS) and UNKNOWN not in word.text]
         units = [path for word in named for path in self._read_units(_literal(word), script)]
         if named and not units:
             return  # It builds a test or an example.
@@ -293,13 +217,13 @@ class _Scan:
 
     def _read_units(self, literal: Literal, script: Path) -> list[Path]:
         text = literal.text.removeprefix(f"{script.parent}/")
-        if not text.endswith(_UNITS) or " " in text.removeprefix(str(self.root)):
+        if not text.endswith(UNITS) or " " in text.removeprefix(str(self.root)):
             return []
         if "*" in text:
-            below = (path for path in self.own_files if path.is_relative_to(script.parent))
+            below = (path for path in self.tree.own_files if path.is_relative_to(script.parent))
             named = [path for path in below if path.match(text.replace("**/", "").lstrip("./") or "*")]
         else:
-            named = [path for path in self._project_files(text, script) if path in self.own_files]
+            named = [path for path in self.tree.meant_by(text, script) if path in self.tree.own_files]
         for path in named:
             self.named_units[path] = self.named_units.get(path) or literal.is_likely
         return named
@@ -311,7 +235,7 @@ class _Scan:
 
     def read_code(self) -> None:
         """Start from the files that the scripts name, or from all if they name none."""
-        every = [path for path in self.own_files if path.suffix in _UNITS]
+        every = [path for path in self.tree.own_files if path.suffix in UNITS]
         every = [path for path in every if not _OTHER_PLATFORM_FILE.search(path.relative_to(self.root).as_posix())]
         starts = self.named_units or dict.fromkeys(every, True)
         self.units = [*starts]
@@ -345,12 +269,12 @@ class _Scan:
             code = line
             if include := _INCLUDE.match(line):
                 name = include[1]
-                if inside := self._project_files(name, path):
-                    yield from ((each, certain) for each in inside[:1] if each in self.own_files)
+                if inside := self.tree.meant_by(name, path):
+                    yield from ((each, certain) for each in inside[:1] if each in self.tree.own_files)
                     continue
                 if name in optional and not certain:
                     continue
-                if "/" in name and name.partition("/")[0].lower() in self.empty_submodules:
+                if "/" in name and name.partition("/")[0].lower() in self.tree.empty_submodules:
                     self.note("submodule_header", name, where, certain)
                 elif TORCH_HEADER.fullmatch(name):
                     self.note("torch_header", name, where, certain)
@@ -369,7 +293,7 @@ class _Scan:
                 feature = FEATURES[int(str(found.lastgroup)[1:])]
                 name = f"{feature.product} {feature.title}"
                 self.note("feature", name, f"{where}, {re.sub('^properties[.>-]+', '', found[0])}", certain)
-                if (declared and found[0] in declared.groups()) or self.by_name.get(feature.vendored_as or ""):
+                if (declared and found[0] in declared.groups()) or self.tree.by_name.get(feature.vendored_as or ""):
                     self.defined_here.add(name)
 
     def _follow_torch(self, name: str, where: str, certain: bool) -> None:
@@ -385,16 +309,6 @@ class _Scan:
                     self.note("cuda_header", include[1], where, True)
                 else:
                     self._follow_torch(include[1], where, True)
-
-    def _project_files(self, name: str, beside: Path) -> list[Path]:
-        """The files that `name` may mean, the one next to `beside` first."""
-        near = Path(os.path.normpath(beside.parent / name))
-        candidates = self.by_name.get(near.name, [])
-        tail = "/" + re.sub(r"^(\.*/)+", "", name)
-        return [near] if near in candidates else [path for path in candidates if path.as_posix().endswith(tail)]
-
-    def _is_foreign(self, path: Path) -> bool:
-        return any(map(_NOT_ITS_OWN.fullmatch, path.relative_to(self.root).parts[:-1]))
 
     def needs(self) -> Needs:
         def listed(kind: str, without: Iterable[str] = ()) -> tuple[Use, ...]:
@@ -421,15 +335,6 @@ class _Scan:
         )
 
 
-def _empty_submodules(root: Path) -> set[str]:
-    """Their names, unless the build fetches them itself."""
-    scripts = read_text(root / "setup.py") + read_text(root / "CMakeLists.txt")
-    if re.search(r"submodule\W+update", scripts) and os.path.exists(root / ".git"):
-        return set()
-    paths = re.findall(r"(?m)^\s*path\s*=\s*(.*\S)", read_text(root / ".gitmodules"))
-    return {Path(path).name.lower() for path in paths if not matching(root / path, "*")}
-
-
 def _standard(text: str) -> int | None:
     found = _STANDARD.findall(text)
     return (_DRAFTS.get(found[-1]) or int(re.sub(r"\D", "6", found[-1]))) if found else None
@@ -454,17 +359,3 @@ def _overridden(earlier: Sequence[Use], last: Use) -> list[Use]:
 
 def _existing(folders: Sequence[Path]) -> tuple[Path, ...]:
     return tuple(filter(os.path.isdir, dict.fromkeys(folders)))
-
-
-def _walk(root: Path) -> Iterator[Path]:
-    count = 0
-    for folder, subfolders, names in os.walk(root):
-        is_environment = folder != str(root) and ("pyvenv.cfg" in names or "conda-meta" in subfolders)
-        subfolders[:] = [] if is_environment else sorted(name for name in subfolders if not _NEVER_READ.fullmatch(name))
-        if (count := count + len(names)) > MOST_FILES:
-            raise TooLarge(f"{root} holds more than {MOST_FILES:,} files")
-        wanted = (
-            name for name in names if name.endswith((".py", *_UNITS, *_HEADERS)) or build_files.is_build_file(name)
-        )
-        paths = (Path(folder, name) for name in sorted(wanted))
-        yield from filter(os.path.isfile, paths)

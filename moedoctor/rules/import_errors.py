@@ -10,7 +10,8 @@ from moedoctor.catalog.releases import DISTRIBUTIONS
 from moedoctor.findings import Finding, Fix
 from moedoctor.probes.binary import Binary
 from moedoctor.probes.facts import Facts
-from moedoctor.probes.module import LoadFailure, Module
+from moedoctor.probes.module import Module
+from moedoctor.probes.module_import import LoadFailure
 from moedoctor.rules.binary import unload_or_unset
 from moedoctor.rules.fixes import check_again, install_torch, pip
 

@@ -10,14 +10,15 @@ from pathlib import Path
 
 from moedoctor.catalog.packages import KNOWN_PACKAGES, compiled_names, package_of
 from moedoctor.findings import Finding, Fix
-from moedoctor.fixes import REBUILD_FLAGS, export
+from moedoctor.fixes import export
 from moedoctor.probes.binary import Binary
 from moedoctor.probes.facts import Facts
 from moedoctor.probes.module import Module
 from moedoctor.rules.binary import DRIVER_LIBRARIES, gpu_fit, lacks_only_foreign_libraries, load_faults, run_faults
 from moedoctor.rules.driver import nvrtc_is_ahead
-from moedoctor.rules.fixes import check_again, pip, some
+from moedoctor.rules.fixes import pip, some
 from moedoctor.rules.import_errors import import_failure, install_package, is_own_compiled, load_failure
+from moedoctor.rules.origin import fix_for_its_owner, rebuild_fix, with_its_origin
 
 _VARIANT_MARKS = re.compile(r"[0-9]+|_?(cuda|cpu|rocm|xpu|hpu|nocublaslt|avx|sm)")
 
@@ -34,7 +35,7 @@ def findings_for(facts: Facts, module: Module) -> list[Finding]:
         return []  # It merely imports a torch that has its own finding.
     if module.unreadable:
         return [_unreadable(module)]
-    rebuild = _rebuild(facts, module)
+    rebuild = rebuild_fix(facts, module)
     found = [*_not_built(facts, module, rebuild), *_compiled_files(facts, module, rebuild)]
     if failure := import_failure(facts, module, rebuild):
         cause = next((each for each in found if each.severity == "error"), None)
@@ -69,23 +70,6 @@ def _unreadable(module: Module) -> Finding:
     ]
     fix = Fix("As its owner, let others read it.", shlex.join(["chmod", "-R", "a+rX", *map(str, dict.fromkeys(paths))]))
     return Finding("fs.permission", "error", f"This user may not read all of {module.package}", evidence, (fix,))
-
-
-def _rebuild(facts: Facts, module: Module) -> Fix:
-    distribution = module.copies[0].distribution if module.copies else None
-    install = ("install", *REBUILD_FLAGS)
-    summary = f"Build {module.package} again in this environment, from a clean build folder."
-    if distribution and distribution.source:
-        clean = shlex.join(["rm", "-rf", str(distribution.source / "build")])
-        source = [*(["--editable"] if distribution.editable else []), str(distribution.source)]
-        return Fix(summary, f"{clean} && {pip(facts, *install, *source)}")
-    if distribution and distribution.prebuilt:
-        summary = f"Install the release of {distribution.name} that is made for this environment."
-    if not (distribution and distribution.from_index):
-        return Fix(summary)  # The index may hold a stranger's package of this name.
-    if distribution.prebuilt:
-        return Fix(f"{summary} This takes the newest.", pip(facts, *install, distribution.name))
-    return Fix(summary, pip(facts, *install, f"{distribution.name}=={distribution.version}"))
 
 
 def _not_built(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Finding]:
@@ -128,14 +112,14 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
     attempt = module.imported
     loaded = set(attempt.loaded if attempt else ())
     failed = {each.path: each for each in (attempt.failures if attempt else ())}
-    fixes = {binary.path: _of_its_owner(facts, module, binary) or rebuild for binary in module.binaries}
+    fixes = {binary.path: fix_for_its_owner(facts, module, binary) or rebuild for binary in module.binaries}
     faults: dict[Path, list[Finding]] = {}
     for binary in module.binaries:
         if binary.path not in failed:
             libraries = tuple(each for each in binary.libraries if each.name not in module.self_loaded)
             binary = replace(binary, libraries=libraries)
         its = () if binary.path in loaded else load_faults(facts, binary, fixes[binary.path], module.spare_libraries)
-        faults[binary.path] = [_with_its_origin(facts, module, each) for each in its]
+        faults[binary.path] = [with_its_origin(facts, module, each) for each in its]
     sound = [binary for binary in module.binaries if not faults[binary.path] and binary.path not in failed]
     found: dict[tuple[str, str], list[Finding]] = {}
     in_use = []
@@ -169,35 +153,6 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
     yield from gpu_fit(facts, module.name, in_use, rebuild)
     for binary in [each for each in in_use if each.loads_nvrtc_ptx][:1]:
         yield from nvrtc_is_ahead(facts, module.nvrtc, f"{module.name} asks it for PTX only", "error", binary.libraries)
-
-
-def _with_its_origin(facts: Facts, module: Module, finding: Finding) -> Finding:
-    """Add what the package's metadata and sources tell about a file's fault."""
-    if not (distribution := module.copies[0].distribution if module.copies else None):
-        return finding
-    release = f"{distribution.name}=={distribution.version}"
-    if finding.id == "build.damaged" and (distribution.wheel or distribution.from_index):
-        again = pip(facts, "install", *REBUILD_FLAGS, str(distribution.wheel or release))
-        return replace(finding, fixes=(Fix("Install the same release again.", again),))
-    if finding.id == "abi.torch-mismatch" and distribution.torch_pin:
-        finding = replace(finding, evidence=(*finding.evidence, f"{release} asks for torch {distribution.torch_pin}."))
-    wrong = [use for use in module.abi_flags if int(use.name) != facts.torch_cxx11_abi]
-    if finding.id == "abi.cxx11-mismatch" and wrong:
-        summary = f"Remove that flag from {distribution.source}/{wrong[0].where}. Then build it again."
-        return replace(finding, fixes=(replace(finding.fixes[0], summary=summary),))
-    return finding
-
-
-def _of_its_owner(facts: Facts, module: Module, binary: Binary) -> Fix | None:
-    """For a file of another package, which the import reached. Building this one again would not help."""
-    sites = [site for site in facts.python.sys_path if binary.path.parent.is_relative_to(site)]
-    parts = binary.path.relative_to(max(sites, key=lambda site: len(site.parts))).parts if sites else ()
-    if len(parts) < 2 or not parts[0].isidentifier() or parts[0] == module.package or not module.copies:
-        return None
-    if binary.path.is_relative_to(module.copies[0].copy.path):
-        return None
-    summary = f"The file belongs to {parts[0]}, which {module.package} imports. Build that again; this tells how:"
-    return Fix(summary, check_again(facts, "--module", parts[0]))
 
 
 def _is_alternative(binary: Binary, sound: list[Binary], loaded: set[Path]) -> bool:

@@ -12,8 +12,8 @@ from moedoctor.catalog.features import FEATURES, TORCH_HEADER
 from moedoctor.findings import Finding, Fix, Severity
 from moedoctor.fixes import export
 from moedoctor.probes.facts import Facts
+from moedoctor.probes.needs import Use
 from moedoctor.probes.project import Project, home_of
-from moedoctor.probes.sources import Use
 from moedoctor.rules import arch, libraries
 from moedoctor.rules.arch import UNDECIDED
 from moedoctor.rules.fixes import pip, some

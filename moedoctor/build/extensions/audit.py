@@ -17,7 +17,7 @@ from moedoctor.probes.binary import Binary, inspect_binary
 from moedoctor.probes.elf import demangle
 from moedoctor.probes.facts import Facts
 from moedoctor.probes.loader import Loader, loader_with_torch
-from moedoctor.probes.sources import Needs
+from moedoctor.probes.needs import Needs
 from moedoctor.rules.binary import DRIVER_LIBRARIES, load_faults, run_faults
 from moedoctor.rules.fixes import some
 

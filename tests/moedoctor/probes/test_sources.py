@@ -1,8 +1,9 @@
 import pytest
 from packaging.version import Version
 
-from moedoctor.probes import sources
+from moedoctor.probes.needs import Use
 from moedoctor.probes.preprocessor import live_lines
+from moedoctor.probes.source_tree import TooLarge
 from moedoctor.probes.sources import scan_sources, version_macros
 
 MACROS = version_macros(Version("10.2"), Version("1.13"), Version("2.8.3"))
@@ -42,14 +43,14 @@ CUDAExtension('x', sources=['cuda/a.cu'], libraries=libs)
     needs = scan_sources(tmp_path, macros=MACROS, env={})
     assert [(use.name, use.certain) for use in needs.cuda_headers] == [("nccl.h", True), ("cublas_v2.h", True)]
     assert [use.name for use in needs.libraries] == ["nccl"] and not needs.cuda_paths
-    assert needs.features == (sources.Use("CUDA bfloat16", "cuda/utils/b.h:4, CUDA_R_16BF"),)
+    assert needs.features == (Use("CUDA bfloat16", "cuda/utils/b.h:4, CUDA_R_16BF"),)
     assert not scan_sources(tmp_path, env={"USE_NCCL": "0"}).libraries
 
 
 def test_a_tree_that_is_too_large_is_refused(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MOST_FILES", 0)
+    monkeypatch.setattr("moedoctor.probes.source_tree.MOST_FILES", 0)
     write("a.cu")
-    with pytest.raises(sources.TooLarge):
+    with pytest.raises(TooLarge):
         scan_sources(tmp_path)
 
 

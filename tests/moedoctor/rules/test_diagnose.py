@@ -18,12 +18,12 @@ from moedoctor.probes.fatbin import GpuCode
 from moedoctor.probes.kernels import Kernels, StoredBuild
 from moedoctor.probes.loader import Library
 from moedoctor.probes.module import Installed, Module
+from moedoctor.probes.needs import Needs, Use
 from moedoctor.probes.project import Project
 from moedoctor.probes.python import Copy, Python, Torch, TorchImport
 from moedoctor.probes.resources import Folder, Ninja, Resources
 from moedoctor.probes.runtime import Part, Runtime
 from moedoctor.probes.search import Found
-from moedoctor.probes.sources import Needs, Use
 from moedoctor.probes.toolkit import Nvrtc, Toolkit
 from moedoctor.probes.trial import ExtensionTrial
 from moedoctor.rules import diagnose
