@@ -271,8 +271,8 @@ def toolchain():
 @pytest.fixture
 def online(machine):
     """The machine gets the settings with which pip, apt and micromamba reach their indexes, and a store of its own."""
-    if not (os.environ.get("TEST_DOWNLOADS") and shutil.which("micromamba")):
-        pytest.skip("downloads packages: needs micromamba and TEST_DOWNLOADS=1")
+    if not (os.environ.get("TEST_INSTALLS") and shutil.which("micromamba")):
+        pytest.skip("downloads packages: needs micromamba and TEST_INSTALLS=1")
     settings = re.compile("(?i)proxy|cert|ca_bundle|^pip_|^conda_channel|mamba")
     machine.env["MAMBA_ROOT_PREFIX"] = Path.home() / ".local/share/mamba"
     machine.env |= {name: value for name, value in os.environ.items() if settings.search(name)}
