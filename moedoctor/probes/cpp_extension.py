@@ -6,7 +6,7 @@ import base64
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +40,7 @@ class CppExtension:
     """Whether the mere presence of a file named lock blocks a just-in-time build."""
     pybind11: tuple[int, int] | None = None
     has_headers: bool = True
+    """False too where a folder of them that torch's RECORD lists is gone."""
     prefixes_ccache: bool = False
     """Whether it puts a ccache that is on PATH before each compiler."""
     refused_compilers: tuple[tuple[str, str, str], ...] = ()
@@ -69,6 +70,7 @@ def read_cpp_extension(torch: Path) -> CppExtension | None:
     guard = re.search(r"__cplusplus < ([0-9]+)", read_text(headers / "ATen/ATen.h"))
     names = re.search(r"supported_arches = \[(.*?)\]", source, re.DOTALL)
     families = re.search(r"named_arches = (.*?)\]\)", source, re.DOTALL)
+    records = [read_text(each, limit=1 << 24) for each in matching(torch.parent, "torch-*.dist-info/RECORD")]
     no_op = _NO_OP.search(source)
     pybind11_text = read_text(headers / "pybind11/detail/common.h")
     pybind11 = re.findall(r"#\s*define PYBIND11_VERSION_M(?:AJ|IN)OR ([0-9]+)", pybind11_text)
@@ -79,12 +81,13 @@ def read_cpp_extension(torch: Path) -> CppExtension | None:
         arch_names=tuple(re.findall(r"[0-9]+\.[0-9][a-z]?", names[1])) if names else (),
         arch_families=tuple(re.findall(r"""\(['"](.+?)['"], ['"](.+?)['"]\)""", families[1])) if families else (),
         knows_native=bool(re.search(r"""['"]native['"]""", source)),
-        modified=_differs_from_record(torch),
+        modified=_differs_from_record(torch, records),
         no_op_line=source.count("\n", 0, no_op.start()) + 1 if no_op else None,
         no_op_flag=no_op[1] if no_op else "--version",
         lock_is_a_file="FileBaton(" in source,
         pybind11=(int(pybind11[0]), int(pybind11[1])) if len(pybind11) > 1 else None,
-        has_headers=all(os.path.isfile(headers / name) for name in ("ATen/ATen.h", "torch/extension.h")),
+        has_headers=all(os.path.isfile(headers / name) for name in ("ATen/ATen.h", "torch/extension.h"))
+        and not _lost_header_folder(headers, records),
         prefixes_ccache="TORCH_NO_COMPILER_WRAPPER" in source,
         refused_compilers=tuple(_refused_compilers(source)),
         compares_through_setuptools="from pkg_resources import packaging" in source and "CUDA_MISMATCH" in source,
@@ -101,9 +104,15 @@ def _refused_compilers(source: str) -> Iterator[tuple[str, str, str]]:
             yield family.lower(), cuda, f"{major}.{minor}.{first}" if first else f"{major}.{minor}"
 
 
-def _differs_from_record(torch: Path) -> bool:
+def _lost_header_folder(headers: Path, records: Sequence[str]) -> bool:
+    """With the records of two releases, it is not known which is installed."""
+    listed = records[0] if len(records) == 1 else ""
+    folders = set(re.findall(r"(?m)^torch/include/((?:ATen|c10|torch)/[^,\n]*)/[^/,\n]+\.h,", listed))
+    return not all(os.path.isdir(headers / folder) for folder in folders)
+
+
+def _differs_from_record(torch: Path, records: Sequence[str]) -> bool:
     entry = re.compile(rf"(?m)^{torch.name}/{re.escape(_SOURCE)},sha256=([\w-]+)")
-    records = (read_text(record, limit=1 << 24) for record in matching(torch.parent, "torch-*.dist-info/RECORD"))
     recorded = [digest for record in records for digest in entry.findall(record)]
     actual = base64.urlsafe_b64encode(hashlib.sha256((torch / _SOURCE).read_bytes()).digest()).decode().rstrip("=")
     return bool(recorded) and actual not in recorded

@@ -20,7 +20,7 @@ from moedoctor.probes.cure import find_cure, is_plain_failure
 from moedoctor.probes.driver import Driver, examine_driver
 from moedoctor.probes.environment_modules import CudaModule, find_cuda_modules
 from moedoctor.probes.extension import ExtensionTools, predict_extension_tools
-from moedoctor.probes.files import path_folders, read_text
+from moedoctor.probes.files import matching, path_folders, read_text
 from moedoctor.probes.kernels import Kernels, probe_kernels, stored_toolkits
 from moedoctor.probes.leftovers import JitCache, probe_jit_cache
 from moedoctor.probes.loader import Loader, loader_with_torch
@@ -167,7 +167,7 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
         python = probe_python(executable, packages=wanted)
         torch_import = pool.submit(_import_torch, python, request) if python.torch and not quick else None
         toolkits = pool.submit(find_toolkits, sys_path=python.sys_path, extra_roots=stored_toolkits())
-        compilers = pool.submit(lambda: find_compilers(extra_dirs=[each.root / "bin" for each in toolkits.result()]))
+        compilers = pool.submit(lambda: _compilers(toolkits.result()))
         kernels = pool.submit(
             lambda: probe_kernels(driver.result(), python.torch, requested=request.archs, quick=quick)
         )
@@ -230,6 +230,12 @@ def probe_host() -> Host:
         conda=find_conda(),
         has_apt=bool(shutil.which("apt-get")),
     )
+
+
+def _compilers(toolkits: Sequence[Toolkit]) -> tuple[Compiler, ...]:
+    """With those that an earlier fix or `--fetch-toolkit` put into the store."""
+    stored = matching(store.home(), "conda/gcc-*/bin", f"compilers/*-{platform.machine()}/bin")
+    return find_compilers(extra_dirs=[*(each.root / "bin" for each in toolkits), *stored])
 
 
 def _address_space() -> int | None:

@@ -47,6 +47,8 @@ class Loader:
         self.loaded: dict[str, Library] = {}
         self.not_found: set[str] = set()
         """What the loaded files asked for in vain."""
+        self.damaged: dict[str, Library] = {}
+        """What they asked for, and found in a state in which it cannot load."""
         self._env = env
         self._files: dict[Path, Elf] = {}
         self._symbols: dict[Path, Symbols] = {}
@@ -67,6 +69,8 @@ class Loader:
             for library in libraries:
                 if library.path and not library.problem:
                     self.loaded.setdefault(library.name, library)
+                elif library.path:
+                    self.damaged.setdefault(library.name, library)
             self.not_found = {*self.not_found, *(each.name for each in libraries if not each.path)} - set(self.loaded)
 
     def resolve(self, path: Path) -> tuple[Library, ...]:

@@ -72,7 +72,8 @@ class Python:
     """None unless it is on the import path."""
     conda_prefix: Path | None = None
     """The conda environment that it, or the interpreter behind its venv, belongs to."""
-    setuptools: Version | None = None
+    old_pkg_resources: Path | None = None
+    """One from before setuptools 49.4, whose versions cannot tell their major number."""
     multiarch_headers: Path | None = None
     """Debian's Python.h includes <x86_64-linux-gnu/python3.X/pyconfig.h>, which conda's compilers do not find."""
 
@@ -124,7 +125,7 @@ def probe_python(
         lib_dirs=tuple(map(Path, filter(None, answer["lib_dirs"]))),
         user_site=Path(answer["user_site"]) if answer["user_site"] else None,
         conda_prefix=Path(answer["conda_prefix"]) if answer["conda_prefix"] else None,
-        setuptools=_setuptools_version(sys_path),
+        old_pkg_resources=_old_pkg_resources(sys_path),
         multiarch_headers=_multiarch_headers(include_dirs),
         abi_flags=answer["abi_flags"],
         extension_suffixes=tuple(answer["extension_suffixes"]),
@@ -171,9 +172,11 @@ def first_entries(python: Python) -> list[str]:
     return [""] if "working directory" in sources else []
 
 
-def _setuptools_version(sys_path: Sequence[Path]) -> Version | None:
-    records = (record for site in sys_path for record in matching(site, "setuptools-[0-9]*-info"))
-    return next((_parse_version(record.stem.split("-")[1]) for record in records), None)
+def _old_pkg_resources(sys_path: Sequence[Path]) -> Path | None:
+    """Debian installs it apart from setuptools, so that it outlives an upgrade."""
+    folder = next(filter(os.path.isdir, (site / "pkg_resources" for site in sys_path)), None)
+    source = read_text(folder / "_vendor/packaging/version.py") if folder else ""
+    return folder if source and "def major" not in source else None
 
 
 def _multiarch_headers(include_dirs: Sequence[Path]) -> Path | None:

@@ -41,6 +41,7 @@ class Runtime:
     """Those of them that take the place of one installed with torch."""
     not_found: tuple[str, ...] = ()
     """The libraries that torch needs and the loader does not find."""
+    damaged: tuple[Library, ...] = ()
     headers: Mapping[str, Found] = field(default_factory=dict)
     libcudart: Found | None = None
     """What -lcudart finds."""
@@ -70,6 +71,7 @@ def probe_runtime(python: Python, loader: Loader, search: SearchPaths) -> Runtim
         from_variables=from_variables,
         displaced=displaced,
         not_found=tuple(sorted(loader.not_found)),
+        damaged=tuple(loader.damaged.values()),
         headers=headers,
         libcudart=search.library("cudart"),
         libstdcxx_gcc=_libstdcxx_gcc(loader),

@@ -64,7 +64,7 @@ def build_targets(facts: Facts) -> Iterator[Finding]:
     elif not entries and facts.torch_has_cuda and not facts.driver.problem and not facts.driver.gpus:
         project = facts.project
         if not project or (project.needs.has_kernels and not project.needs.names_archs):
-            summary = f"With no GPU and no {_VARIABLE}, torch cannot compile .cu files"
+            summary = f"With no GPU, and none named in {_VARIABLE}, torch cannot compile .cu files"
             fix = _set_list(facts, list(map(_dotted, facts.target_sms)))
             yield Finding("build.no-arch", "error" if project else "warning", summary, fixes=(fix,))
 

@@ -43,10 +43,8 @@ def load_faults(facts: Facts, binary: Binary, rebuild: Fix, spares: Mapping[str,
         # That torch's string ABI and CUDA came with it.
         of_cuda = [each for each in missing if cuda_major(each.name)]
         follows = (*of_torch[1:], *_all_missing(facts, binary, of_cuda, rebuild, {}))
-        of_torch, missing = (
-            [replace(of_torch[0], consequences=follows)],
-            [each for each in missing if each not in of_cuda],
-        )
+        of_torch = [replace(of_torch[0], consequences=follows)]
+        missing = [each for each in missing if each not in of_cuda]
     yield from of_torch
     # Finding a library would not help a file that is built for another torch.
     yield from _all_missing(facts, binary, missing, rebuild, {} if of_torch else spares)

@@ -56,11 +56,12 @@ def newer_libstdcxx(facts: Facts, error: str) -> tuple[Fix, ...]:
 def compiler(facts: Facts, majors: Sequence[int]) -> tuple[Fix, ...]:
     """A gcc of one of these major versions."""
     toolkit = facts.extension_tools.toolkit
+    loads = facts.runtime.libstdcxx_gcc
+    majors = [each for each in majors if not loads or each <= loads] or majors
     from_system = _system_gcc(facts, majors)
     if toolkit and toolkit.layout == "debian":
         return (from_system,)  # conda's compilers do not search /usr/include.
-    loads = facts.runtime.libstdcxx_gcc or max(majors)
-    major = min(majors, key=lambda each: (each > loads, abs(each - _USUAL_GCC)))
+    major = min(majors, key=lambda each: abs(each - _USUAL_GCC))
     processor, prefix = facts.host.processor, facts.home / "conda" / f"gcc-{major}"
     platform = "linux-64" if processor == "x86_64" else f"linux-{processor}"
     create = _conda(facts, "create", prefix, f"gxx_{platform}={major}", f"sysroot_{platform}=2.17")
@@ -89,7 +90,9 @@ def python_headers(facts: Facts, version: Version) -> tuple[Fix, ...]:
 
 def _system_gcc(facts: Facts, majors: Sequence[int]) -> Fix:
     """The one nearest to the system's own is the likeliest to be on offer."""
-    present = [each.version.major for each in facts.compilers if each.family == "gcc" and each.version]
+    present = [
+        each.version.major for each in facts.compilers if each.family == "gcc" and each.version and not each.is_condas
+    ]
     if not facts.host.has_apt:
         return Fix(f"Install g++ {min(majors)} to {max(majors)} with the system's package manager.")
     suffix = f"-{min(majors, key=lambda major: abs(major - present[0]))}" if present else ""

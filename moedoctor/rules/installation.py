@@ -40,7 +40,7 @@ def builder(facts: Facts) -> Iterator[Finding]:
     severity: Severity = "error" if is_needed else "warning"
     if extension and not extension.has_headers:
         summary, evidence = (
-            "torch's C++ headers were removed, so no extension compiles",
+            "Some or all of torch's C++ headers were removed, so extensions do not compile",
             f"They belong in {extension.path.parents[1] / 'include'}.",
         )
         yield Finding("torch.modified", severity, summary, (evidence,), (reinstall_torch(facts, alone=True),))

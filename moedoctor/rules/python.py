@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
 from moedoctor.catalog.packages import compiled_names
 from moedoctor.findings import Finding, Fix, Severity
@@ -47,7 +48,8 @@ def hidden_modules(facts: Facts) -> Iterator[Finding]:
     if facts.torch_import and (files := facts.torch_import.hidden_modules):
         summary = "A file in the working directory has the name of a module that torch imports"
         evidence = (some(files), "A script that is started here gets that file instead, and torch may fail on it.")
-        fix = Fix("Rename it, or start Python from another folder.", "cd ..")
+        paths = [Path(each).parent if each.endswith("/__init__.py") else Path(each) for each in files]
+        fix = Fix("Rename it, or start Python from another folder.", " && ".join(map(_rename, paths)))
         yield Finding("python.shadowed", "warning", summary, evidence, (fix,))
 
 
@@ -81,10 +83,13 @@ def _describe(copy: Copy) -> str:
     return f"{copy.path} ({copy.source}{f', {copy.version}' if copy.version else ''})"
 
 
+def _rename(path: Path) -> str:
+    return shlex.join(["mv", "-n", str(path), str(path.with_name(f"my_{path.name}"))])
+
+
 def _uncover(facts: Facts, name: str, winner: Copy) -> Fix:
     if winner.source == "working directory" and winner.path.suffix == ".py":
-        rename = shlex.join(["mv", "-n", str(winner.path), str(winner.path.with_name(f"my_{winner.path.name}"))])
-        return Fix("Rename that file: it hides the package from every script beside it.", rename)
+        return Fix("Rename that file: it hides the package from every script beside it.", _rename(winner.path))
     if winner.source == "working directory":
         return Fix(f"To import the installed {name}, start Python from another folder.", "cd ..")
     if winner.source == "PYTHONPATH":

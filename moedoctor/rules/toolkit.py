@@ -156,11 +156,13 @@ def against_torch(facts: Facts) -> Iterator[Finding]:
     ):
         return
     summary = f"torch is built for CUDA {torch.cuda}, and the nvcc that it takes is {toolkit.version}"
-    setuptools, builder = facts.python.setuptools, torch.cpp_extension
-    is_strict = builder and builder.compares_through_setuptools and setuptools and setuptools.release < (49, 4)
-    if toolkit.version.major == torch.cuda.major and is_strict:
-        why = f"With setuptools {setuptools}, this torch cannot tell a minor difference from a major one, and stops."
-        fix = Fix("Install a newer setuptools.", pip(facts, "install", "setuptools>=49.4,<70"))
+    builder = torch.cpp_extension
+    old = builder and builder.compares_through_setuptools and facts.python.old_pkg_resources
+    if toolkit.version.major == torch.cuda.major and old:
+        why = f"With the old {old}, this torch stops at any difference."
+        fix = Fix(
+            "Install a setuptools that replaces it.", pip(facts, "install", "--force-reinstall", "setuptools>=49.4,<70")
+        )
         yield Finding("toolkit.torch-mismatch", "error", summary, (why,), (fix,))
     elif toolkit.version.major == torch.cuda.major:
         evidence = ("torch warns of this and builds all the same. It rarely matters.",)

@@ -107,6 +107,10 @@ def _cause_in_its_environment(facts: Facts, attempt: TorchImport, failure: Findi
     """Where no variable is to blame: something that torch needs is absent, or of another release."""
     assert facts.torch and attempt.error
     error, reinstall = attempt.error, reinstall_torch(facts)
+    if damaged := facts.runtime.damaged:
+        evidence = (*(str(each.problem) for each in damaged[:3]), *failure.evidence)
+        fixes = (*_restore_wheel(facts, damaged[0].name), reinstall) if len(damaged) == 1 else (reinstall,)
+        return replace(failure, evidence=evidence, fixes=fixes)
     if absent := facts.runtime.not_found:
         summary = f"torch needs {some(absent)}, which the loader does not find"
         fixes = (*_restore_wheel(facts, absent[0]), reinstall) if len(absent) == 1 else (reinstall,)

@@ -42,8 +42,9 @@ def test_a_missing_compiler_is_not_taken_for_missing_headers_and_libraries(machi
 
 
 def test_a_minor_difference_stops_an_old_torch_with_an_old_setuptools(machine, cuda_11):
-    machine.offer("setuptools", "69.0", "pkg_resources/__init__.py")
-    machine.record("setuptools", "44.1.1")
+    versions = "pkg_resources/_vendor/packaging/version.py"
+    machine.offer("setuptools", "69.0", versions, "def major(): pass")
+    machine.write(machine.site / versions, "def release(): pass")
     report = machine.check("--quick")
     assert report.errors == ["toolkit.torch-mismatch"]
     assert not machine.check("--quick", before=report.command("toolkit.torch-mismatch")).errors

@@ -23,6 +23,8 @@ def test_a_compiler_where_the_only_one_is_too_old(machine, toolchain):
     machine.hide_from_path("*++*")
     machine.env["CXX"] = next(toolchain("gcc-7.5").glob("bin/*-g++"))
     assert "micromamba create" in machine.assert_cured("compiler.too-old").command("compiler.too-old")
+    # In a new shell, it is not downloaded again.
+    assert machine.check("--quick").command("compiler.too-old").startswith("export CC=")
 
 
 def test_a_toolkit_from_pypi_where_there_is_none(machine):

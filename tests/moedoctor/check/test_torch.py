@@ -1,5 +1,6 @@
 """`check` on a torch that is damaged, hidden or absent. pip installs from a folder of wheels."""
 
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -29,6 +30,7 @@ def test_an_edited_builder(finding_id, flags, machine):
     [
         ("torch.missing", "rm -r torch torch-*"),
         ("torch.modified", "rm -r torch/include"),
+        ("torch.modified", "rm -r torch/include/ATen/cuda"),
         ("torch.import-failed", "truncate -s 100 torch/lib/libc10.so"),
         ("loader.library-missing", "rm torch/lib/libc10.so"),
         ("torch.cpu-only", "sed -i 's/cuda = .*/cuda = None/' torch/version.py"),
@@ -76,6 +78,17 @@ def test_another_nccl_wheel_overwrote_torchs(machine):
     assert machine.assert_cured("nccl.version").command("nccl.version").endswith("nvidia-nccl-cu13==2.30.7")
 
 
+def test_a_library_of_torchs_that_is_cut_short(machine):
+    path = machine.library(machine.site / "nvidia/nccl/lib/libnccl.so.2", "", "-Wl,-soname,libnccl.so.2")
+    machine.library(machine.site / "torch/lib/libtorch_global_deps.so", "", path, f"-Wl,-rpath,{path.parent}")
+    machine.publish("nvidia_nccl_cu13", "2.30.7", path.relative_to(machine.site))
+    machine.publish_torch("nvidia-nccl-cu13==2.30.7")
+    os.truncate(path, 5000)
+    report = machine.assert_cured("torch.import-failed")
+    assert f"{path} is cut short" in report.text("torch.import-failed")
+    assert report.command("torch.import-failed").endswith("nvidia-nccl-cu13==2.30.7")
+
+
 def test_a_torch_for_another_python(machine):
     compiled = machine.library(machine.site / f"torch/_C{machine.suffix}")
     machine.publish_torch()
@@ -93,6 +106,7 @@ def test_too_little_address_space(machine):
 
 
 def test_a_torch_that_keeps_its_headers_in_the_prefix_as_conda_forges_does(machine):
+    machine.publish_torch()
     shutil.copytree(machine.site / "torch/include", machine.root / "venv/include", dirs_exist_ok=True)
     shutil.rmtree(machine.site / "torch/include")
     machine.write(machine.site / "torch/include/clog.h")
