@@ -65,7 +65,7 @@ def _machine(facts: Facts, verbose: bool) -> Iterator[Row]:
         yield from _labelled("It loads", [f"{a}  {b}" for a, b in loaded.items()] if verbose else [", ".join(loaded)])
     yield from _labelled("Toolkits", _shortened([_describe_toolkit(each, verbose) for each in facts.toolkits], verbose))
     yield "CUDA_HOME", _describe_home(facts)
-    if nvcc := facts.variables.get("PYTORCH_NVCC"):
+    if nvcc := python.torch_variable("PYTORCH_NVCC", facts.variables):
         yield "nvcc", f"{nvcc} (set by PYTORCH_NVCC)"
     yield "C++ compiler", _describe_compiler(tools.cxx)
     if tools.toolkit:

@@ -17,6 +17,8 @@ from moedoctor.probes.files import matching, read_text, real
 _SOURCE = "utils/cpp_extension.py"
 # People shorten the false fix in every way that ninja once accepted.
 _NO_OP = re.compile(r"""(?m)^[ \t]*command\s*=\s*\[\s*['"]ninja['"][^\]]*['"](--v(?!erb)\w*|-V|-n)['"]""")
+_PROSE_OR_STRING = re.compile(r"""(?s)("{3}.*?"{3}|'{3}.*?'{3}|#[^\n]*)|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""")
+_LATER_VARIABLES = ("PYTORCH_NVCC", "CUDA_INC_PATH")
 _STANDARD_OF_MACRO = {"201402": 14, "201703": 17, "202002": 20, "202302": 23}
 
 
@@ -42,12 +44,14 @@ class CppExtension:
     has_headers: bool = True
     """False too where a folder of them that torch's RECORD lists is gone."""
     prefixes_ccache: bool = False
-    """Whether it puts a ccache that is on PATH before each compiler."""
+    """Whether it puts a ccache or sccache that is on PATH before each compiler."""
     refused_compilers: tuple[tuple[str, str, str], ...] = ()
     """From its own table, which differs from NVIDIA's: ("gcc", "11.7", "12.0") refuses gcc 12.0 and later."""
     no_op_flag: str = "--version"
     compares_through_setuptools: bool = False
     """Whether it compares CUDA versions with the copy of `packaging` that is inside setuptools."""
+    ignored_variables: tuple[str, ...] = ()
+    """Those that only later releases read."""
 
     def refuses_from(self, family: str, cuda: Version) -> Version | None:
         key = (family, f"{cuda.major}.{cuda.minor}")
@@ -63,7 +67,7 @@ def header_folder(torch: Path) -> Path:
 def read_cpp_extension(torch: Path) -> CppExtension | None:
     """`torch` is the package's folder."""
     path = torch / _SOURCE
-    if not (source := read_text(path)):
+    if not (source := _without_prose(read_text(path))):
         return None
     standards = re.findall(r"""['"](?:-std=)c\+\+([12][0-9])['"]|prefix \+ ['"]c\+\+([12][0-9])""", source)
     headers = header_folder(torch)
@@ -91,7 +95,13 @@ def read_cpp_extension(torch: Path) -> CppExtension | None:
         prefixes_ccache="TORCH_NO_COMPILER_WRAPPER" in source,
         refused_compilers=tuple(_refused_compilers(source)),
         compares_through_setuptools="from pkg_resources import packaging" in source and "CUDA_MISMATCH" in source,
+        ignored_variables=tuple(name for name in _LATER_VARIABLES if name not in source),
     )
+
+
+def _without_prose(source: str) -> str:
+    """Docstrings and comments show flags that it does not pass. Lines keep their numbers, and need not parse."""
+    return _PROSE_OR_STRING.sub(lambda found: "\n" * found[1].count("\n") if found[1] else found[0], source)
 
 
 def _refused_compilers(source: str) -> Iterator[tuple[str, str, str]]:

@@ -79,7 +79,7 @@ def _changes(
         if (rest := _without_what_is_named(name, env[name], failed.output)) is not None:
             yield {name: rest or None}
             suspects = [each for each in suspects if rest or each != name]
-    if any(command.startswith("ccache ") for command in failed.commands):
+    if failed.compiler_cache:
         yield {"TORCH_NO_COMPILER_WRAPPER": "1"}
     yield from _without_first_binutils(env)
     yield from ({name: None} for name in suspects)

@@ -92,6 +92,8 @@ def _nvcc_archs(toolkit: Toolkit) -> tuple[str, ...]:
 
 def _predict_home(env: Mapping[str, str]) -> CudaHome | None:
     candidates = [(Path(env[name]), name) for name in ("CUDA_HOME", "CUDA_PATH") if env.get(name)]
+    if not candidates and "CUDA_PATH" in env:
+        return None  # torch takes an empty CUDA_PATH for an answer.
     candidates += [(folder.parent, "PATH") for folder in path_folders(env) if is_executable(folder / "nvcc")]
     if os.path.exists(DEFAULT_HOME):
         candidates.append((Path(DEFAULT_HOME), "default"))

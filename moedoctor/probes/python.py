@@ -77,6 +77,11 @@ class Python:
     multiarch_headers: Path | None = None
     """Debian's Python.h includes <x86_64-linux-gnu/python3.X/pyconfig.h>, which conda's compilers do not find."""
 
+    def torch_variable(self, name: str, env: Mapping[str, str]) -> str | None:
+        """None too where this torch is too old to read it."""
+        builder = self.torch.cpp_extension if self.torch else None
+        return None if builder and name in builder.ignored_variables else env.get(name)
+
 
 @dataclass(frozen=True)
 class TorchImport:

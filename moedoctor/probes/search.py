@@ -91,9 +91,10 @@ def cuda_dirs(python: Python, tools: ExtensionTools, env: Mapping[str, str]) -> 
     """The CUDA folders that torch gives to the C++ compiler. For a torch without CUDA, the toolkit's own."""
     if not (python.torch and python.torch.cuda and tools.home):
         return ([*tools.toolkit.include_dirs], [*tools.toolkit.lib_dirs]) if tools.toolkit else ([], [])
-    homes = [tools.home.path, *(Path(env[name]) for name in ("CUDNN_HOME", "CUDNN_PATH") if env.get(name))]
+    homes = [tools.home.path, *map(Path, filter(None, [env.get("CUDNN_HOME") or env.get("CUDNN_PATH")]))]
     lib = "lib64" if os.path.exists(tools.home.path / "lib64") else "lib"
-    includes = [*(home / "include" for home in homes), *map(Path, filter(None, [env.get("CUDA_INC_PATH")]))]
+    includes = [home / "include" for home in homes]
+    includes += map(Path, filter(None, [python.torch_variable("CUDA_INC_PATH", env)]))
     return [folder for folder in includes if folder != Path("/usr/include")], [home / lib for home in homes]
 
 

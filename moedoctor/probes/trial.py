@@ -64,6 +64,7 @@ extern "C" int trial() {
 """
 _KEYED_VARIABLES = re.compile(r"CUDA|CUDNN|NVCC|CC|CXX|FLAGS|(?<!PYTHON)PATH|^LD|TORCH|CONDA|COMPILER|TMPDIR")
 _KEPT_OUTPUT = 20_000
+_COMPILER_CACHES = ("ccache", "sccache")
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ class ExtensionTrial:
     cure: Mapping[str, str | None] | None = None
     """After a failure: the variables with which it passed, None standing for unset. Empty if nothing that was tried
     helped, and None if nothing was tried."""
+
+    @property
+    def compiler_cache(self) -> str | None:
+        return next((name for name in _COMPILER_CACHES for each in self.commands if each.startswith(f"{name} ")), None)
 
 
 def try_extension(
@@ -135,7 +140,7 @@ def _plan(python: Python, tools: ExtensionTools, standard: int, env: Mapping[str
     cxx, std = program(tools.cxx.compiler.name), f"-std=c++{standard}"
     extension = python.torch.cpp_extension if python.torch else None
     is_cached = extension and extension.prefixes_ccache and not env.get("TORCH_NO_COMPILER_WRAPPER")
-    ccache = ["ccache"] if is_cached and shutil.which("ccache", path=env.get("PATH")) else []
+    ccache = [name for name in _COMPILER_CACHES if is_cached and shutil.which(name, path=env.get("PATH"))][:1]
     compile_host = [*ccache, *cxx, *flags("CPPFLAGS", "CFLAGS", "CXXFLAGS"), "-fPIC", std, "-MD", "-c", "host.cpp"]
     compile_host += [f"-I{folder}" for folder in dict.fromkeys(python.include_dirs)]
     link = [*cxx, "-shared", *flags("LDFLAGS"), "-o", "trial.so", "host.o"]
@@ -146,7 +151,8 @@ def _plan(python: Python, tools: ExtensionTools, standard: int, env: Mapping[str
     include_flags = [f"-I{folder.absolute()}" for folder in includes]
     as_torch = bool(python.torch and python.torch.cuda)
     nvcc = (tools.home.path / "bin" / "nvcc").absolute() if as_torch else tools.toolkit.nvcc
-    kernel = program(env["PYTORCH_NVCC"]) if env.get("PYTORCH_NVCC") else [*ccache, str(nvcc)]
+    named = python.torch_variable("PYTORCH_NVCC", env)
+    kernel = program(named) if named else [*ccache, str(nvcc)]
     kernel += ["-ccbin", env["CC"]] if env.get("CC") else []
     kernel += [*include_flags, "--expt-relaxed-constexpr", "-Xcompiler", "-fPIC", std, "-c", "kernel.cu"]
     if tools.toolkit.version and tools.toolkit.version.release >= (10, 2):

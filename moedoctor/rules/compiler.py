@@ -11,13 +11,13 @@ from packaging.version import Version
 
 from moedoctor.catalog.compatibility import (
     GCC_FOR_NVCC,
-    GCC_FOR_TORCH_FLAGS,
     GCC_FOR_TORCH_HEADERS,
     NEWEST_COMPILERS,
     oldest_gcc,
     release,
 )
 from moedoctor.catalog.known_bugs import KNOWN_BUGS, KnownBug
+from moedoctor.catalog.releases import GCC_FOR_STANDARD
 from moedoctor.findings import Finding, Fix, Severity
 from moedoctor.fixes import export
 from moedoctor.probes.compiler import LAUNCHERS, Compiler
@@ -71,7 +71,7 @@ def versions(facts: Facts) -> Iterator[Finding]:
         yield Finding("compiler.too-old", "error", summary, evidence, fixes)
 
     torch_version = facts.torch.version if facts.torch else None
-    needs = [(_CXX_ROLE, cxx, f"torch {torch_version}", oldest_gcc(GCC_FOR_TORCH_FLAGS, torch_version))]
+    needs = [(_CXX_ROLE, cxx, f"torch {torch_version}", _oldest_for_torch(facts))]
     if toolkit and facts.torch_has_cuda:
         needs.append((_HOST_ROLE, host, f"torch {torch_version}", oldest_gcc(GCC_FOR_TORCH_HEADERS, torch_version)))
     if toolkit:
@@ -81,6 +81,15 @@ def versions(facts: Facts) -> Iterator[Finding]:
             summary = f"{chosen.compiler} is too old for {user}, which needs gcc {oldest} or later"
             yield Finding("compiler.too-old", "error", summary, (_identify(role, chosen),), fixes)
             return
+
+
+def _oldest_for_torch(facts: Facts) -> int:
+    """nvcc drops a standard that its host lacks, but gcc itself stops. Every gcc since 5 takes -std=c++17."""
+    if not (torch := facts.torch):
+        return 0
+    standard = (torch.cpp_extension and torch.cpp_extension.standard) or 0
+    for_flag = GCC_FOR_STANDARD.get(str(standard), 0) if standard > 17 else 0
+    return max(oldest_gcc(GCC_FOR_TORCH_HEADERS, torch.version), for_flag)
 
 
 def _origin(chosen: ChosenCompiler) -> str:
@@ -144,10 +153,7 @@ def switch_compiler(
 ) -> tuple[Fix, ...]:
     """One compiler that both nvcc and torch accept: one that is here, or else one to install."""
     toolkit = facts.extension_tools.toolkit
-    oldest = max(
-        oldest_gcc(GCC_FOR_TORCH_FLAGS, facts.torch.version if facts.torch else None),
-        oldest_gcc(GCC_FOR_NVCC, toolkit.version if toolkit else None),
-    )
+    oldest = max(_oldest_for_torch(facts), oldest_gcc(GCC_FOR_NVCC, toolkit.version if toolkit else None))
     newest = _newest("gcc", toolkit) if toolkit else None
     if newest and newest < oldest:
         return (Fix(f"Use a newer toolkit: this one takes gcc up to {newest}, and torch needs {oldest} or later."),)

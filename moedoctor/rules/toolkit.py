@@ -32,6 +32,10 @@ def home(facts: Facts) -> Iterator[Finding]:
             yield from _home_with_nvcc(facts, chosen, chosen.toolkit)
     elif facts.torch_has_cuda and chosen:
         yield _bad_home(facts, chosen, f"{chosen.path} has no bin/nvcc.")
+    elif facts.torch_has_cuda and facts.variables.get("CUDA_PATH") == "":
+        summary = "CUDA_PATH is set to nothing, which ends torch's search for a toolkit"
+        fixes = (*switch_toolkit(facts), Fix("Let torch search.", "unset CUDA_PATH"))
+        yield Finding("toolkit.bad-home", "error", summary, fixes=fixes)
     elif facts.torch_has_cuda:
         evidence = ("CUDA_HOME is not set, nvcc is not on PATH, and there is no /usr/local/cuda.",)
         yield Finding("toolkit.missing", "warning", "torch finds no CUDA toolkit", evidence, switch_toolkit(facts))
@@ -39,7 +43,7 @@ def home(facts: Facts) -> Iterator[Finding]:
 
 def named_nvcc(facts: Facts) -> Iterator[Finding]:
     """PYTORCH_NVCC replaces only the program. The headers and the runtime still come from CUDA_HOME."""
-    tools, command = facts.extension_tools, facts.variables.get("PYTORCH_NVCC")
+    tools, command = facts.extension_tools, facts.python.torch_variable("PYTORCH_NVCC", facts.variables)
     if command is None or not facts.torch_has_cuda:
         return
     evidence, fixes = (f"PYTORCH_NVCC={command}",), (Fix("Let torch take CUDA_HOME's nvcc.", "unset PYTORCH_NVCC"),)
@@ -84,8 +88,8 @@ def _has_torchs_major(facts: Facts, toolkit: Toolkit) -> bool:
 def _unseen_headers(facts: Facts, toolkit: Toolkit) -> Path | None:
     """The toolkit's headers, unless a variable shows them to the C++ compiler, as conda's activation does."""
     folder = toolkit.include_dirs[0]
-    seen = any(str(folder) in facts.variables.get(name, "") for name in (*FLAG_VARIABLES, *INCLUDE_VARIABLES))
-    return None if seen else folder
+    values = (facts.python.torch_variable(name, facts.variables) for name in (*FLAG_VARIABLES, *INCLUDE_VARIABLES))
+    return None if any(str(folder) in value for value in values if value) else folder
 
 
 def _bad_home(facts: Facts, chosen: CudaHome, evidence: str) -> Finding:

@@ -79,9 +79,9 @@ def _explain(facts: Facts, trial: ExtensionTrial) -> Finding:
         summary = f"The assembler or linker in {dropped} does not work with the compiler"
         fix = Fix("Take that folder out of PATH. The trial passes after this.", command)
         return Finding("compiler.missing", "error", summary, found.evidence, (fix,))
-    is_ccache = name == "TORCH_NO_COMPILER_WRAPPER"
-    fix = Fix(f"{'Build without ccache' if is_ccache else f'Correct {name}'}. The trial passes after this.", command)
-    culprit = "The ccache on PATH" if is_ccache else name
+    cache = trial.compiler_cache if name == "TORCH_NO_COMPILER_WRAPPER" else None
+    fix = Fix(f"{f'Build without {cache}' if cache else f'Correct {name}'}. The trial passes after this.", command)
+    culprit = f"The {cache} on PATH" if cache else name
     setting = [f"{name}={facts.variables[name]}"] if name in facts.variables else []
     # A flag or another system's headers can make a sound compiler look incomplete, or glibc old.
     misleads = found.id == "compiler.missing" or (

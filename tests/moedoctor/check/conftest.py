@@ -39,6 +39,7 @@ _C = types.SimpleNamespace(_GLIBCXX_USE_CXX11_ABI=True)
 """
 CPP_EXTENSION = """\
 flags = ['-std=c++20']
+variables = ['PYTORCH_NVCC', 'CUDA_INC_PATH']
 supported_arches = ['5.0', '7.5', '8.0', '8.6', '9.0', '12.0']
 def wait(): FileBaton('lock')
 def build():

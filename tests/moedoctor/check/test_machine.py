@@ -46,6 +46,7 @@ def test_quick_imports_and_compiles_nothing(machine):
         ("toolkit.missing", {"PYTORCH_NVCC": "/gone/nvcc"}, ["--quick"]),
         ("toolkit.missing", {"PYTORCH_NVCC": "env /gone/nvcc"}, ["--quick"]),
         ("toolkit.bad-home", {"CUDA_HOME": "/no such/cuda"}, ["--quick"]),
+        ("toolkit.bad-home", {"CUDA_HOME": "", "CUDA_PATH": ""}, ["--quick"]),
         ("arch.not-in-binary", {"TORCH_CUDA_ARCH_LIST": "8.0"}, ["--quick", "--arch", "9.0"]),
         ("fs.permission", {"TMPDIR": f"{os.devnull}/tmp"}, []),
         ("build.out-of-memory", {"MAX_JOBS": "100000"}, ["--quick"]),
@@ -59,6 +60,15 @@ def test_a_variable_that_breaks_builds(finding_id, variables, arguments, machine
 def test_a_real_gcc_too_old_for_torchs_standard(machine, toolchain):
     machine.env["CXX"] = next(toolchain("gcc-7.5").glob("bin/*-g++"))
     machine.assert_cured("compiler.too-old", "--quick")
+
+
+def test_an_older_torch_is_not_held_to_what_later_ones_do(machine, toolchain, toolkit):
+    builder = "flags = ['-std=c++17']  # For '-std=c++20', set PYTORCH_NVCC."
+    machine.write(machine.site / "torch/utils/cpp_extension.py", builder)
+    machine.torch_for(f"{toolkit.version.major}.{toolkit.version.minor}", "2.0.1")
+    machine.env |= {"CXX": next(toolchain("gcc-7.5").glob("bin/*-g++")), "PYTORCH_NVCC": "/gone/nvcc"}
+    report = machine.check()
+    assert not report.errors and report.facts["trial"]["standard"] == 17 and report.works["build_extensions"]["ok"]
 
 
 def test_a_real_gcc_too_new_for_a_real_nvcc(machine, toolchain):
@@ -159,11 +169,12 @@ def test_an_assembler_that_hides_the_compilers(machine):
     assert str(machine.root / "bin") in machine.assert_cured("compiler.missing")["compiler.missing"]["summary"]
 
 
-def test_a_ccache_that_fails(machine):
-    machine.on_path("ccache", "echo 'ccache: error: Not a directory' >&2; exit 1")
+@pytest.mark.parametrize("cache", ["ccache", "sccache"])
+def test_a_compiler_cache_that_fails(cache, machine):
+    machine.on_path(cache, f"echo '{cache}: error: Not a directory' >&2; exit 1")
     with (machine.site / "torch/utils/cpp_extension.py").open("a") as file:
         file.write("switch = 'TORCH_NO_COMPILER_WRAPPER'\n")
-    assert "ccache on PATH" in machine.assert_cured("toolchain.trial-failed").text("toolchain.trial-failed")
+    assert f"The {cache} on PATH" in machine.assert_cured("toolchain.trial-failed").text("toolchain.trial-failed")
 
 
 def test_no_compiler_is_offered_that_fails_as_well(machine):

@@ -16,6 +16,16 @@ def test_the_home_is_the_one_that_torch_finds(names, write, tmp_path, env):
     assert str(predict_extension_tools(env).home.path) == expected
 
 
+@pytest.mark.parametrize("name", ["CUDA_HOME", "CUDA_PATH"])
+def test_an_empty_variable_does_what_it_does_to_torch(name, write, tmp_path, env):
+    write("bin/nvcc", "#!/bin/sh\n")
+    env |= {"PATH": f"{tmp_path}/bin:{env['PATH']}", name: ""}
+    with mock.patch.dict(os.environ, env, clear=True):
+        expected = _find_cuda_home()
+    home = predict_extension_tools(env).home
+    assert (str(home.path) if home else "") == expected
+
+
 @pytest.mark.parametrize(
     ("variables", "name", "source"),
     [

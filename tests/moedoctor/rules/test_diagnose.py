@@ -40,8 +40,9 @@ def gcc(major, family="gcc"):
     return Compiler("g++", Path(f"/bin/g++-{major}"), family, Version(f"{major}.1"), c_path=Path(f"/bin/gcc-{major}"))
 
 
-def torch(version="2.6.0+cu124", cuda="12.4"):
-    return Torch(Path("/env/torch"), Version(version), cuda and Version(cuda), cxx11_abi=True)
+def torch(version="2.6.0+cu124", cuda="12.4", standard=None):
+    builder = standard and CppExtension(Path(), standard)
+    return Torch(Path("/env/torch"), Version(version), cuda and Version(cuda), cxx11_abi=True, cpp_extension=builder)
 
 
 def driver(cuda="12.4", **changes):
@@ -203,7 +204,8 @@ CASES = [
     ("error compiler.too-old", {"cxx": gcc(8), "host": gcc(8)}),
     ("", {"host": gcc(9), "torch": torch("2.13.0")}),
     ("error compiler.too-old", {"host": gcc(9), "torch": torch("2.14.0a0")}),
-    ("error compiler.too-old", {"cxx": gcc(9), "torch": torch("2.13.0")}),
+    ("error compiler.too-old", {"cxx": gcc(9), "torch": torch("2.12.1", standard=20)}),
+    ("", {"cxx": gcc(9), "torch": torch("2.11.0", standard=17)}),
     ("error compiler.missing", {"cxx": NO_COMPILER, "host": NO_COMPILER}),
     ("warning toolkit.missing, warning compiler.missing", {"cxx": NO_COMPILER, "toolkit": None}),
     ("error probe.failed", {"cxx": replace(NO_COMPILER, answered=False)}),
