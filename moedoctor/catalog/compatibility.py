@@ -18,7 +18,7 @@ TORCH_INDEX = {11: "cu118", 12: "cu126", 13: "cu130"}
 # The next two map "from this release on" to the oldest major version of gcc.
 GCC_FOR_NVCC = {"11.0": 5, "11.4": 6}
 # torch's headers need C++17 from 2.1, refuse gcc 8 from 2.2.2 (pytorch/pytorch#120126), and need C++20 from 2.14.
-GCC_FOR_TORCH_HEADERS = {"1.8": 5, "2.1": 7, "2.2.2": 9, "2.14": 10}
+GCC_FOR_TORCH_HEADERS = {"1.8": 5, "2.1": 7, "2.2.2": 9, "2.14": 11}
 
 
 def oldest_gcc(table: Mapping[str, int], version: Version | None) -> int:

@@ -33,6 +33,8 @@ LAST_CUDA = {
 
 # The first gcc that takes each -std under that name and has the most of it.
 GCC_FOR_STANDARD = {"14": 5, "17": 7, "20": 10, "23": 11}
+# The first whose __cplusplus then has that standard's value, which torch's headers test.
+GCC_FOR_STANDARD_MACRO = {**GCC_FOR_STANDARD, "20": 11, "23": 14}
 
 # The gcc whose libstdc++ first has each symbol version. https://gcc.gnu.org/onlinedocs/libstdc++/manual/abi.html
 GCC_FOR_SYMBOL_VERSION = {

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from packaging.version import Version
 
 from moedoctor.catalog.compatibility import GCC_FOR_TORCH_HEADERS, NEWEST_COMPILERS, oldest_gcc
-from moedoctor.catalog.releases import GCC_FOR_STANDARD
+from moedoctor.catalog.releases import GCC_FOR_STANDARD, GCC_FOR_STANDARD_MACRO
 from moedoctor.logs.signatures.entry import Signature
 from moedoctor.logs.signatures.failures import IN_LIBRARY
 
@@ -27,7 +27,7 @@ def refine(signature: Signature, values: Mapping[str, str]) -> Signature:
         gcc = int(values.get("gcc", 0))
         if standard == "11" and gcc < 6:
             return Signature("compiler.too-old", says="The code needs C++11, which gcc has by default from 6 on")
-        if standard <= values.get("cxx_standard", "") and 0 < gcc < GCC_FOR_STANDARD.get(standard, 0):
+        if standard <= values.get("cxx_standard", "") and 0 < gcc < GCC_FOR_STANDARD_MACRO.get(standard, 0):
             return Signature("compiler.too-old", says="C++{cxx_standard} was asked for, but gcc {gcc} lacks it")
     return signature
 

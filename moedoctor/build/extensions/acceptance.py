@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from moedoctor.build.extensions.targets import NAME_ANOTHER, Targets
 from moedoctor.build.failure import FETCH_FIX, diagnose
 from moedoctor.build.toolchain import Toolchain
+from moedoctor.catalog.compatibility import GCC_FOR_TORCH_HEADERS, oldest_gcc
+from moedoctor.catalog.known_bugs import KNOWN_BUGS
 from moedoctor.findings import Finding, Fix
 from moedoctor.probes.extension import predict_extension_tools
 from moedoctor.probes.loader import Loader
@@ -20,18 +22,18 @@ def refusal_by_torch(toolchain: Toolchain, torch: Torch) -> Finding | None:
     """What a trial without torch's headers cannot show."""
     cuda, version, family = toolchain.cuda_version, toolchain.cxx_version, toolchain.cxx_family
     compiler, fixes = f"{family} {version}", (OTHER_COMPILER, FETCH_FIX)
-    if family == "gcc" and version.major < 9 and torch.version and torch.version.release >= (2, 2, 2):
-        summary = f"{compiler} is too old for torch {torch.version}, which needs gcc 9 or later"
+    if family == "gcc" and version.major < (oldest := oldest_gcc(GCC_FOR_TORCH_HEADERS, torch.version)):
+        summary = f"{compiler} is too old for torch {torch.version}, which needs gcc {oldest} or later"
         return Finding("compiler.too-old", "error", summary, fixes=fixes)
     if not (extension := torch.cpp_extension):
         return None
     if (limit := extension.refuses_from(family, cuda)) and version >= limit:
         summary = f"{compiler} is too new for torch, which wants less than {limit} with CUDA {cuda}"
         return Finding("compiler.too-new", "error", summary, fixes=fixes)
-    old_pybind11 = extension.pybind11 and extension.pybind11 < (2, 12)
-    if old_pybind11 and (family, version.major) == ("gcc", 12) and (12, 0) <= cuda.release[:2] <= (12, 2):
-        summary = f"nvcc {cuda} and {compiler} cannot compile the pybind11 of torch {torch.version}"
-        return Finding("compiler.known-bug", "error", summary, fixes=fixes)
+    for bug in KNOWN_BUGS if family == "gcc" else ():
+        if not bug.signature and bug.affects(cuda, version, torch.version, extension.pybind11):
+            summary = f"nvcc {cuda} and {compiler} cannot compile the headers of torch {torch.version}"
+            return Finding(bug.finding_id, "error", summary, (f"The error is in {bug.symptom}.",), fixes)
     return None
 
 

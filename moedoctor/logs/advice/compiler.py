@@ -60,10 +60,11 @@ def _newer_gcc(values: Values) -> Iterator[Fix]:
         yield Fix("Use newer binutils. In a conda environment, whose own `ld` comes first:", conda_install("binutils"))
         return
     standard = values.get("standard") or values.get("cxx_standard", "")
+    took_the_flag = int(values.get("gcc", 0)) >= releases.GCC_FOR_STANDARD.get(standard, 0)
     oldest = max(
         7,  # Older ones fail on the headers of every torch that can still be installed.
         int(values.get("oldest_gcc", 0)),
-        releases.GCC_FOR_STANDARD.get(standard, 0),
+        (releases.GCC_FOR_STANDARD_MACRO if took_the_flag else releases.GCC_FOR_STANDARD).get(standard, 0),
         oldest_gcc(GCC_FOR_NVCC, version(values, "cuda")),
         oldest_gcc(GCC_FOR_TORCH_HEADERS, version(values, "torch")),
     )
@@ -99,6 +100,8 @@ def _standard(values: Values) -> Iterator[Fix]:
     needed, given = values.get("standard"), values.get("cxx_standard")
     if needed and given and given < needed:
         yield Fix(f"Change -std=c++{given} to -std=c++{needed} in the project's setup.py or CMakeLists.txt.")
+    elif needed and given and (gcc := releases.GCC_FOR_STANDARD_MACRO.get(needed)):
+        yield Fix(f"If the command that failed had -std=c++{given}, its compiler is too old: use gcc {gcc} or later.")
 
 
 @advises("compiler.missing")

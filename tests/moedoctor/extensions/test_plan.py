@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,23 @@ def test_an_arch_that_torch_does_not_know_is_refused():
 )
 def test_torch_has_limits_of_its_own(cuda, gcc, expected):
     refusal = refusal_by_torch(Toolchain(Path("nvcc"), Version(cuda), Path("g++"), "gcc", Version(gcc)), TORCH)
+    assert (refusal and refusal.id) == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "pybind11", "cuda", "gcc", "expected"),
+    [
+        ("2.13.0", (3, 0), "13.0", "10.4", None),
+        ("2.14.1", (3, 1), "13.0", "10.4", "compiler.too-old"),
+        ("2.2.2", (2, 11), "12.1", "12.2", "compiler.known-bug"),
+        ("2.3.1", (2, 12), "12.1", "12.2", None),
+        ("2.3.1", (2, 12), "12.4", "13.2", "compiler.known-bug"),
+        ("2.4.1", (2, 12), "12.4", "13.2", None),
+    ],
+)
+def test_pairs_that_fail_only_in_torchs_headers(version, pybind11, cuda, gcc, expected):
+    torch = replace(TORCH, version=Version(version), cpp_extension=replace(TORCH.cpp_extension, pybind11=pybind11))
+    refusal = refusal_by_torch(Toolchain(Path("nvcc"), Version(cuda), Path("g++"), "gcc", Version(gcc)), torch)
     assert (refusal and refusal.id) == expected
 
 

@@ -72,6 +72,8 @@ def test_of_two_toolkits_neither_is_assumed():
         ("-I/opt/cuda-10.2/include invalid static_cast from type 'const torch::OrderedDict<", "gcc 7 to 8"),
         ("-I/opt/cuda-11.3/include g++: error: unrecognized command line option '-std=c++20'", "CC=gcc-10"),
         ("-I/opt/cuda-10.2/include g++: error: unrecognized command line option '-std=c++20'", "newer toolkit"),
+        ("c++ -std=c++20 a.cpp #error C++20 or later compatible compiler is required", "use gcc 11 or later"),
+        ("c++ (GCC) 10.2.1 -std=c++20 #error C++20 or later compatible compiler is required", "CXX to gcc 11"),
         ("c++ -std=c++14 a.cpp #error C++17 or later compatible compiler is required", "-std=c++14 to -std=c++17"),
         ("The detected CUDA version (12.2) mismatches the version that was used to compile PyTorch (11.8)", "/cu121"),
         ("The NVIDIA driver on your system is too old (found version 11070).", "whl/cu117"),
