@@ -20,6 +20,7 @@ from pathlib import Path
 
 from moedoctor import store
 from moedoctor.probes.children import ask
+from moedoctor.probes.elf import BadElf, read_symbols
 from moedoctor.probes.extension import ExtensionTools
 from moedoctor.probes.files import matching, real
 from moedoctor.probes.process import TRIAL_TIMEOUT, Outcome, run, threads
@@ -44,24 +45,32 @@ __global__ void widen(const __half* from, float* to) { *to = __half2float(*from)
 
 void launch() { widen<<<1, 1>>>(nullptr, nullptr); }
 """
-# Streams and exceptions make it need the symbol versions of this compiler's libstdc++, as real extensions do.
+# It needs the newest symbols of libstdc++ that real, optimised extensions do: gcc 13's for streams, 14's for noexcept.
 _HOST = """\
 #if __has_include(<Python.h>)
 #include <Python.h>
 #endif
 #include <functional>
+#ifndef TORCH_HAS_STREAMS
 #include <iostream>
+#endif
 #include <stdexcept>
 #ifdef WITH_CUDA
 #include <cuda_runtime_api.h>
 #endif
 
-extern "C" int trial() {
+extern "C" int trial()
+#ifndef TORCH_HAS_TERMINATE
+    noexcept
+#endif
+{
     std::function<void()> fail = [] { throw std::runtime_error(std::string("*")); };
     try { fail(); } catch (const std::exception& error) { return error.what()[0]; }
     return 0;
 }
 """
+# A torch from a newer gcc than its oldest system's defines these itself, and extensions link to torch first.
+_MACRO_OF_SYMBOL = {"_ZSt21ios_base_library_initv": "TORCH_HAS_STREAMS", "__cxa_call_terminate": "TORCH_HAS_TERMINATE"}
 _KEYED_VARIABLES = re.compile(r"CUDA|CUDNN|NVCC|CC|CXX|FLAGS|(?<!PYTHON)PATH|^LD|TORCH|CONDA|COMPILER|TMPDIR")
 _KEPT_OUTPUT = 20_000
 _COMPILER_CACHES = ("ccache", "sccache")
@@ -143,6 +152,7 @@ def _plan(python: Python, tools: ExtensionTools, standard: int, env: Mapping[str
     ccache = [name for name in _COMPILER_CACHES if is_cached and shutil.which(name, path=env.get("PATH"))][:1]
     compile_host = [*ccache, *cxx, *flags("CPPFLAGS", "CFLAGS", "CXXFLAGS"), "-fPIC", std, "-MD", "-c", "host.cpp"]
     compile_host += [f"-I{folder}" for folder in dict.fromkeys(python.include_dirs)]
+    compile_host += [f"-D{macro}" for macro in _supplied_by_torch(python)]
     link = [*cxx, "-shared", *flags("LDFLAGS"), "-o", "trial.so", "host.o"]
     if not (tools.home and tools.toolkit):
         return {"c++": compile_host, "link": link}
@@ -163,6 +173,14 @@ def _plan(python: Python, tools: ExtensionTools, standard: int, env: Mapping[str
         "c++": [*compile_host, "-DWITH_CUDA", *include_flags],
         "link": [*link, "kernel.o", *(f"-L{folder.absolute()}" for folder in libraries), *runtime],
     }
+
+
+def _supplied_by_torch(python: Python) -> list[str]:
+    try:
+        defined = read_symbols(python.torch.path / "lib/libc10.so").defined if python.torch else ()
+    except BadElf:
+        return []
+    return [macro for symbol, macro in _MACRO_OF_SYMBOL.items() if symbol in defined]
 
 
 def _own_cudart(python: Python, tools: ExtensionTools, env: Mapping[str, str]) -> list[Path]:

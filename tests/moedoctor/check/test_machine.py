@@ -96,6 +96,12 @@ def test_a_compiler_whose_output_does_not_load(machine, toolchain):
     if b"GLIBCXX_3.4.32" in Path(subprocess.getoutput("g++ -print-file-name=libstdc++.so")).read_bytes():
         pytest.skip("this system's libstdc++ is as new as gcc 14's")
     machine.assert_cured("loader.libstdcxx-too-old")
+    # An extension takes from torch what torch defines: gcc 13's symbol in recent wheels, but not gcc 14's.
+    libc10, streams = machine.site / "torch/lib/libc10.so", "namespace std { void ios_base_library_init() {} }"
+    machine.library(libc10, streams, "-Wl,-soname,libc10.so")
+    assert "CXXABI_1.3.15" in machine.check().text("loader.libstdcxx-too-old")
+    machine.library(libc10, streams + 'extern "C" void __cxa_call_terminate() {}', "-Wl,-soname,libc10.so")
+    assert not machine.check().errors
 
 
 def test_a_pair_in_range_that_fails_on_functional(machine):
