@@ -66,7 +66,8 @@ def build_targets(facts: Facts) -> Iterator[Finding]:
         if not project or (project.needs.has_kernels and not project.needs.names_archs):
             summary = f"With no GPU, and none named in {_VARIABLE}, torch cannot compile .cu files"
             fix = _set_list(facts, list(map(_dotted, facts.target_sms)))
-            yield Finding("build.no-arch", "error" if project else "warning", summary, fixes=(fix,))
+            is_certain = project and not project.needs.unread
+            yield Finding("build.no-arch", "error" if is_certain else "warning", summary, fixes=(fix,))
 
 
 def project_targets(facts: Facts, project: Project) -> Iterator[Finding]:

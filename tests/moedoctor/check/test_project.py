@@ -193,6 +193,8 @@ def test_kernels_with_no_gpu_and_no_list(machine, project):
     if machine.check("--quick").facts["driver"]["gpus"]:
         pytest.skip("this machine has a GPU")
     assert machine.assert_cured("build.no-arch", *arguments).errors
+    machine.write("project/setup.py", "unreadable(")  # It may name some.
+    assert machine.check(*arguments)["build.no-arch"]["severity"] == "warning"
 
 
 def test_a_call_newer_than_nccl(machine, project):
