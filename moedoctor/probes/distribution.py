@@ -39,7 +39,9 @@ class Distribution:
 def find_distribution(package: Path, sys_path: Sequence[Path] = ()) -> Distribution | None:
     """The distribution that holds `package`, a folder or a file. `sys_path` is searched for an editable install."""
     site, stem = package.parent, package.name.partition(".")[0]
-    candidates = matching(site, "*.dist-info", "*.egg-info", "EGG-INFO")
+    # An install over another, as with pip's --target, leaves the earlier one's record behind.
+    records = filter(os.path.exists, matching(site, "*.dist-info", "*.egg-info", "EGG-INFO"))
+    candidates = sorted(records, key=os.path.getmtime, reverse=True)
     listed = re.compile(rf"(?m)^{re.escape(package.name)}[/,]")
     for folder in sorted(candidates, key=lambda each: not each.name.lower().startswith(stem.lower())):
         record = read_text(folder / "RECORD", limit=1 << 24)

@@ -146,10 +146,13 @@ def read_torch(package: Path, sys_path: Sequence[Path] = ()) -> Torch:
         for site in (package.parent, *sys_path):
             library_folders += matching(site, f"nvidia/cu{cuda.major}/lib", "nvidia/cuda_nvrtc/lib")
         library_folders += package.parents[2:3]  # conda keeps it in the prefix's lib.
-    metadata = "".join(map(read_text, matching(package.parent, "torch-*.dist-info/METADATA")[:1]))
+    version = _read_version(package)
+    # Another release's metadata may have been left here. PyPI's wheels have no "+cu130" in the folder's name.
+    names = [f"torch-{each}.dist-info/METADATA" for each in (version, version.public)] if version else []
+    metadata = "".join(map(read_text, matching(package.parent, *names)[:1]))
     return Torch(
         path=package,
-        version=_read_version(package),
+        version=version,
         cuda=cuda,
         hip=values.get("hip"),
         cxx11_abi=_read_cxx11_abi(package / "lib" / "libc10.so"),

@@ -78,3 +78,18 @@ def test_a_torch_that_fails_to_import(code, error, write, tmp_path, env):
 
 def test_a_program_that_is_not_python():
     assert probe_python("true").problem == "true gave an unexpected answer"
+
+
+@pytest.mark.parametrize(
+    ("version", "pins"),
+    [
+        ("2.5.1+cu124", ("nccl==2.21",)),
+        ("2.10.0+cu128", ("nccl==2.27",)),
+        ("2.10.0+cu130", ("nccl==2.28",)),
+        ("2.6.0", ()),
+    ],
+)
+def test_another_releases_metadata_is_passed_over(version, pins, write):
+    for release, nccl in (("2.5.1", "2.21"), ("2.10.0", "2.27"), ("2.10.0+cu130", "2.28")):
+        write(f"torch-{release}.dist-info/METADATA", f"Requires-Dist: nccl=={nccl}\n")
+    assert read_torch(write("torch/version.py", f"__version__ = '{version}'").parent).pins == pins
