@@ -324,9 +324,10 @@ EXPLANATIONS = {
         "Upgrade torch, then rebuild any other extensions that you have.",
     ),
     "torch.modified": Explanation(
-        "torch's build code was edited",
+        "torch's installed files were changed",
         "`torch/utils/cpp_extension.py` differs from the hash in torch's `RECORD`. Advice on the web often edits it "
-        "to silence an error, and every later build inherits the change. Or torch's headers were removed to save room.",
+        "to silence an error, and every later build inherits the change. Or torch's headers were removed to save room, "
+        "or one release was installed over another.",
         "Unless the edit is wanted, install torch again with `--force-reinstall --no-deps`.",
     ),
     "torch.api-removed": Explanation(

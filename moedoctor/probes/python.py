@@ -52,6 +52,8 @@ class Torch:
     """Of its compiled module, as in ".cpython-311-x86_64-linux-gnu.so"."""
     pins: tuple[str, ...] = ()
     """The exact releases that it requires, as in "nvidia-nccl-cu13==2.30.7"."""
+    other_records: tuple[Path, ...] = ()
+    """The metadata of other releases, left beside its own."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,7 @@ def read_torch(package: Path, sys_path: Sequence[Path] = ()) -> Torch:
         cpp_extension=read_cpp_extension(package),
         suffixes=tuple(path.name.removeprefix("_C") for path in matching(package, "_C.*so")),
         pins=tuple(map("".join, re.findall(r"(?m)^Requires-Dist: *([\w.-]+) *\(?(==[\w.]+)", metadata))),
+        other_records=_other_records(package.parent, version),
     )
 
 
@@ -178,6 +181,16 @@ def first_entries(python: Python) -> list[str]:
     """Children leave the working directory off their path, but it may hold a copy that wins."""
     sources = {copy.source for copies in python.copies.values() for copy in copies[:1]}
     return [""] if "working directory" in sources else []
+
+
+def _other_records(site: Path, version: Version | None) -> tuple[Path, ...]:
+    """Empty unless one record is of this very release, since vendors' version.py and metadata may differ."""
+    records = matching(site, "torch-[0-9]*.dist-info", "torch-[0-9]*.egg-info")
+    versions = {path: _parse_version(path.stem.split("-")[1]) for path in records}
+    for own in (version, Version(version.public)) if version else ():
+        if own in versions.values():
+            return tuple(path for path in records if versions[path] != own)
+    return ()
 
 
 def _old_pkg_resources(sys_path: Sequence[Path]) -> Path | None:

@@ -55,6 +55,7 @@ RULES: tuple[Rule, ...] = (
     python.interpreter,
     python.shadowed_copies,
     torch.installation,
+    installation.overwritten_torch,
     python.hidden_modules,
     python.moecore_import,
     driver.health,

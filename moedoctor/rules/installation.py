@@ -33,6 +33,17 @@ def edited_torch(facts: Facts) -> Iterator[Finding]:
         yield Finding("torch.modified", "warning", summary, differs, (reinstall_torch(facts, alone=True),))
 
 
+def overwritten_torch(facts: Facts) -> Iterator[Finding]:
+    if not (facts.torch and (records := facts.torch.other_records)):
+        return
+    summary = f"torch {facts.torch.version} was installed over another release, which was not removed"
+    effect = "pip may take that release for the installed one, and some of its files may be left in the package."
+    remove = shlex.join(["rm", "-r", *map(str, records)])
+    afresh = Fix(f"If not, remove {facts.torch.path} too, and install torch again.")
+    fixes = (Fix("If torch works, remove the old record.", remove), afresh)
+    yield Finding("torch.modified", "warning", summary, (*map(str, records), effect), fixes)
+
+
 def builder(facts: Facts) -> Iterator[Finding]:
     """What torch needs only in order to build, so that running code shows no fault."""
     extension = facts.torch.cpp_extension if facts.torch else None

@@ -25,6 +25,14 @@ def test_an_edited_builder(finding_id, flags, machine):
     machine.assert_cured(finding_id, "--quick")
 
 
+@pytest.mark.parametrize("record", ["torch-2.5.1.dist-info", "torch-2.13.0+cpu.dist-info", "torch-2.1-py3.9.egg-info"])
+def test_a_torch_installed_over_another(record, machine):
+    machine.write(machine.site / record / "METADATA")
+    assert "torch.modified" not in machine.check("--quick").ids  # A lone record may spell a vendor's version otherwise.
+    machine.publish_torch()
+    assert record in machine.assert_cured("torch.modified", "--quick").text("torch.modified")
+
+
 @pytest.mark.parametrize(
     ("finding_id", "damage"),
     [
