@@ -49,6 +49,8 @@ class Needs:
     """Sources that setup.py lists, and that are nowhere in the tree."""
     kernels_are_optional: bool = False
     """It has a build for the CPU, to which it adds .cu files after a look at the machine."""
+    arch_lookalikes: tuple[Use, ...] = ()
+    """Flags for nvcc with "arch" in them, such as -march=native, after which torch passes no architecture."""
 
     @property
     def has_kernels(self) -> bool:

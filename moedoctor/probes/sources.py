@@ -35,6 +35,7 @@ _CUDA_PATH = re.compile(r"(?:^|(?<=[\"'=:(])|(?<=-[IL])|(?<=\s))/usr/local/cuda(
 _STANDARD = re.compile(r"(?<![\w-])--?std[= ](?:c|gnu)\+\+([0-9][0-9a-z])\b")
 _ABI = re.compile(r"-D_GLIBCXX_USE_CXX11_ABI=([01])\b")
 _ARCH_FLAG = re.compile(r"(?:^|\s)(?:--?(?:gencode|generate-code|gpu-architecture|gpu-code|code)\b|-{0,2}arch[= ])")
+_ARCH_LOOKALIKE = re.compile(r"(?!--?(gencode|generate-code|arch|gpu-architecture)\b)-.*arch")
 _UNSET_IN_TORCH = dict.fromkeys(("TORCH_STABLE_ONLY", "TORCH_TARGET_VERSION"))
 _DRAFTS = {"0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "98": 3}
 _OTHER_PLATFORM_FILE = re.compile(r"(?i)(^|[_/.])(hip|rocm|xpu|npu|sycl|mps|musa)([_/.]|$)")
@@ -130,6 +131,8 @@ class _Scan:
             # Other scripts are builders, which choose among their flags in ways that cannot be read.
             read_archs = self._read_arch_list if literal.role == "arch_list" else self._read_archs
             read_archs(words, where, literal.certain and not literal.is_fallback and path.name == "setup.py")
+            if is_torchs and literal.role == "nvcc_flag" and _ARCH_LOOKALIKE.match(words):
+                self.note("arch_lookalike", words, where, literal.certain)
             if is_torchs and (abi := _ABI.search(words)):
                 self.note("abi", abi[1], where, literal.certain)
             if is_torchs and (standard := _standard(words)):
@@ -332,6 +335,7 @@ class _Scan:
             submodule_headers=listed("submodule_header"),
             absent_units=listed("absent_unit"),
             kernels_are_optional=bool(always) and ".cu" not in always,
+            arch_lookalikes=() if self.uses["arch"] else listed("arch_lookalike"),
         )
 
 

@@ -62,11 +62,11 @@ def build_targets(facts: Facts) -> Iterator[Finding]:
             "arch.not-in-binary", "warning", summary, fixes=(_set_list(facts, [*entries, *map(_dotted, unserved)]),)
         )
     elif not entries and facts.torch_has_cuda and not facts.driver.problem and not facts.driver.gpus:
-        project = facts.project
-        if not project or (project.needs.has_kernels and not project.needs.names_archs):
+        needs = facts.project.needs if facts.project else None
+        if not needs or (needs.has_kernels and not needs.names_archs and not needs.arch_lookalikes):
             summary = f"With no GPU, and none named in {_VARIABLE}, torch cannot compile .cu files"
             fix = _set_list(facts, list(map(_dotted, facts.target_sms)))
-            is_certain = project and not project.needs.unread
+            is_certain = needs and not needs.unread
             yield Finding("build.no-arch", "error" if is_certain else "warning", summary, fixes=(fix,))
 
 
@@ -75,6 +75,12 @@ def project_targets(facts: Facts, project: Project) -> Iterator[Finding]:
     tools, uses = facts.extension_tools, project.needs.archs
     if not (tools.toolkit and tools.nvcc_archs and project.needs.has_kernels):
         return
+    for use in project.needs.arch_lookalikes[:1]:
+        summary = f"torch takes {use.name} for a choice of GPU, and so passes no architecture to nvcc"
+        effect = f"{_VARIABLE} and the GPUs are ignored. nvcc builds for its old default, and the driver converts that."
+        fix = Fix("Move that flag out of nvcc's list, a folder into include_dirs, or put -gencode flags beside it.")
+        evidence: tuple[str, ...] = (use.where, effect, *(() if use.certain else (UNDECIDED,)))
+        yield Finding("arch.not-in-binary", "warning", summary, evidence, (fix,))
     asked = {use.name.replace("compute_", "sm_"): use for use in reversed(uses) if use.name != "any"}
     refused = sorted((arch for arch in asked if arch not in tools.nvcc_archs), key=_sm)
     certain = [arch for arch in refused if asked[arch].certain]

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -195,6 +196,30 @@ def test_kernels_with_no_gpu_and_no_list(machine, project):
     assert machine.assert_cured("build.no-arch", *arguments).errors
     machine.write("project/setup.py", "unreadable(")  # It may name some.
     assert machine.check(*arguments)["build.no-arch"]["severity"] == "warning"
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_named"),
+    [
+        (["-Xcompiler", "-march=native"], True),
+        (["-I/data/research/include"], True),
+        (["-DCUTLASS_ARCH_MMA"], False),
+        (["-Xcompiler=-march=native", "-gencode", "arch=compute_80,code=sm_80"], False),
+    ],
+)
+def test_a_flag_that_torch_takes_for_an_architecture(flags, is_named, machine, project):
+    arguments = project()
+    setup = "CUDAExtension('ext', ['kernel.cu'], extra_compile_args={'cxx': ['-march=native'], 'nvcc': %r})"
+    machine.write("project/setup.py", setup % flags)
+    machine.write("project/kernel.cu")
+    assert ("for a choice of GPU" in str(machine.check(*arguments).findings)) == is_named
+
+    ask = f"from torch.utils.cpp_extension import _get_cuda_arch_flags as add; print(*add({flags}))"
+    env = {**os.environ, "TORCH_CUDA_ARCH_LIST": "8.0"}
+    added = subprocess.check_output([sys.executable, "-c", ask], env=env).strip()
+    assert (not added and "-gencode" not in flags) == is_named
+    if not added:
+        assert "build.no-arch" not in machine.check(*arguments, before="unset TORCH_CUDA_ARCH_LIST").ids
 
 
 def test_a_call_newer_than_nccl(machine, project):
