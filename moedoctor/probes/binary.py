@@ -104,6 +104,18 @@ def undefined_torch_symbols(
     return tuple(found)
 
 
+def other_undefined_symbols(binary: Binary, package: Sequence[Binary], loader: Loader) -> tuple[str, ...]:
+    """What an extension uses, apart from torch and NCCL, that nothing in the process or in its `package` defines."""
+    is_whole = all(library.path and not library.problem for library in binary.libraries)
+    if not (binary.is_extension and is_whole) or loader.not_found or loader.undefined(["Py_IsInitialized"]):
+        return ()
+    wanted = loader.symbols(binary.path).undefined
+    wanted -= {*binary.undefined_nccl, *filter(_TORCH_SYMBOL.match, wanted)}
+    # The package's code may load any of its other files first, for all to see.
+    others = (library for each in package for library in (Library("", each.path, each.path), *each.libraries))
+    return tuple(map(demangle, loader.undefined(loader.undefined(wanted, binary.libraries), [*others])))
+
+
 def _may_define(library: Library) -> bool:
     """Could it hold symbols of torch or NCCL? CUDA's own libraries do not."""
     return not re.match(r"lib(cu|nv)", library.name)

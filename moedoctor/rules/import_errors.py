@@ -1,11 +1,13 @@
-"""What the error of a real import means, where the module's files showed no fault."""
+"""What the error of an import means, where the module's libraries showed no fault."""
 
 from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 
+from moedoctor.catalog.packages import KNOWN_PACKAGES
 from moedoctor.catalog.releases import DISTRIBUTIONS
 from moedoctor.findings import Finding, Fix
 from moedoctor.probes.binary import Binary
@@ -13,7 +15,7 @@ from moedoctor.probes.facts import Facts
 from moedoctor.probes.module import Module
 from moedoctor.probes.module_import import LoadFailure
 from moedoctor.rules.binary import unload_or_unset
-from moedoctor.rules.fixes import check_again, install_torch, pip
+from moedoctor.rules.fixes import check_again, install_torch, pip, some
 
 _COMPILED_NAME = re.compile(r"(^|\.)(_C|_ext)(\.|$)|_(C|cuda|kernels?|ext|ops|cpp|backend)$")
 _LOADER_ERRORS = {
@@ -73,6 +75,18 @@ def address_space_finding(subject: str, limit: int, evidence: tuple[str, ...]) -
     summary = f"{subject} does not fit in the {limit / 2**30:.1f} GiB of address space that `ulimit -v` allows"
     fix = Fix("Lift the limit. If a login node refuses that, use a compute node.", "ulimit -v unlimited")
     return Finding("build.out-of-memory", "error", summary, evidence, (fix,))
+
+
+def foreseen_failure(facts: Facts, module: Module, binary: Binary, rebuild: Fix) -> Iterator[Finding]:
+    """What an import would say of the symbols that nothing defines."""
+    if not (symbols := module.undefined.get(str(binary.path))):
+        return
+    evidence = (str(binary.path), f"Undefined: {some([each[:200] for each in symbols], 2)}")
+    finding = _undefined(facts, binary, symbols[0], evidence, rebuild)
+    if finding.id.startswith("link.") and module.package not in KNOWN_PACKAGES:
+        doubt = "Python code may load a library that defines it first. A check without --quick tells."
+        finding = replace(finding, severity="warning", evidence=(*finding.evidence, doubt))
+    yield finding
 
 
 def _undefined(facts: Facts, binary: Binary, symbol: str, evidence: tuple[str, ...], rebuild: Fix) -> Finding:

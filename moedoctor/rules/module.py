@@ -17,7 +17,13 @@ from moedoctor.probes.module import Module
 from moedoctor.rules.binary import DRIVER_LIBRARIES, gpu_fit, lacks_only_foreign_libraries, load_faults, run_faults
 from moedoctor.rules.driver import nvrtc_is_ahead
 from moedoctor.rules.fixes import pip, some
-from moedoctor.rules.import_errors import import_failure, install_package, is_own_compiled, load_failure
+from moedoctor.rules.import_errors import (
+    foreseen_failure,
+    import_failure,
+    install_package,
+    is_own_compiled,
+    load_failure,
+)
 from moedoctor.rules.origin import fix_for_its_owner, rebuild_fix, with_its_origin
 
 _VARIANT_MARKS = re.compile(r"[0-9]+|_?(cuda|cpu|rocm|xpu|hpu|nocublaslt|avx|sm)")
@@ -120,6 +126,7 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
             binary = replace(binary, libraries=libraries)
         its = () if binary.path in loaded else load_faults(facts, binary, fixes[binary.path], module.spare_libraries)
         faults[binary.path] = [with_its_origin(facts, module, each) for each in its]
+        faults[binary.path] = faults[binary.path] or [*foreseen_failure(facts, module, binary, fixes[binary.path])]
     sound = [binary for binary in module.binaries if not faults[binary.path] and binary.path not in failed]
     found: dict[tuple[str, str], list[Finding]] = {}
     in_use = []

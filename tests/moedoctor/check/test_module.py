@@ -297,6 +297,8 @@ def test_a_slow_import_passes_with_the_longer_wait(machine):
 def test_a_symbol_that_is_not_torchs(finding_id, declare, call, machine, package):
     machine.extension("pkg/_C", declare=declare, call=call)
     assert machine.check("--module", "pkg").errors == [finding_id]
+    foreseen = machine.check("--quick", "--module", "pkg")[finding_id]
+    assert foreseen["severity"] == ("warning" if finding_id.startswith("link.") else "error")
     machine.extension(
         "pkg/_C",
         needing(machine, "libits.so", "lib", declare[:-1] + "{}"),
@@ -305,6 +307,27 @@ def test_a_symbol_that_is_not_torchs(finding_id, declare, call, machine, package
         call=call,
     )
     assert not machine.check("--module", "pkg").errors
+    assert finding_id not in machine.check("--quick", "--module", "pkg").ids
+
+
+def test_a_known_package_that_lacks_a_symbol_is_named_without_an_import(machine):
+    machine.write(machine.site / "fmoe/__init__.py", f"open('{machine.cwd}/imported', 'w')")
+    source = {"declare": "void scatter(int);", "call": "scatter(1)"}
+    machine.extension("fmoe_cuda", **source)
+    report = machine.check()
+    assert report.errors == ["link.symbol-undefined"] and "scatter(int)" in report.text(report.errors[0])
+    assert not (machine.cwd / "imported").exists()
+    machine.extension("fmoe_cuda", **{**source, "declare": "void scatter(int) {}"})
+    assert not machine.check().errors
+
+
+def test_a_symbol_from_a_library_that_the_package_makes_global(machine):
+    load = "import ctypes, torch\nctypes.CDLL(__path__[0] + '/libcore.so', ctypes.RTLD_GLOBAL)\nfrom . import _C"
+    machine.write(machine.site / "pkg/__init__.py", load)
+    machine.library(machine.site / "pkg/libcore.so", "void launch(int) {}")
+    machine.extension("pkg/_C", declare="void launch(int);", call="launch(1)")
+    subprocess.run([machine.python, "-c", "import pkg"], check=True)
+    assert "link.symbol-undefined" not in machine.check("--quick", "--module", "pkg").ids
 
 
 def test_an_older_library_of_the_same_name(machine, package):
