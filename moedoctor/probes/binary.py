@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moedoctor.probes.elf import BadElf, demangle
@@ -42,6 +42,8 @@ class Binary:
     libraries: tuple[Library, ...] = ()
     undefined_torch: tuple[Undefined, ...] = ()
     undefined_nccl: tuple[str, ...] = ()
+    undefined_other: tuple[str, ...] = ()
+    """Of an extension that was not imported: what else it uses that nothing in the process or its package defines."""
     gpu_code: tuple[GpuCode, ...] = ()
     loads_nvrtc_ptx: bool = False
     """It asks NVRTC for PTX and never for native code, so the driver must know that PTX."""
@@ -104,16 +106,21 @@ def undefined_torch_symbols(
     return tuple(found)
 
 
-def other_undefined_symbols(binary: Binary, package: Sequence[Binary], loader: Loader) -> tuple[str, ...]:
-    """What an extension uses, apart from torch and NCCL, that nothing in the process or in its `package` defines."""
-    is_whole = all(library.path and not library.problem for library in binary.libraries)
-    if not (binary.is_extension and is_whole) or loader.not_found or loader.undefined(["Py_IsInitialized"]):
-        return ()
-    wanted = loader.symbols(binary.path).undefined
-    wanted -= {*binary.undefined_nccl, *filter(_TORCH_SYMBOL.match, wanted)}
+def with_other_undefined(package: Sequence[Binary], loader: Loader) -> tuple[Binary, ...]:
+    """Fill in `undefined_other` for the files of one package."""
+    if loader.not_found or loader.undefined(["Py_IsInitialized"]):
+        return tuple(package)
     # The package's code may load any of its other files first, for all to see.
-    others = (library for each in package for library in (Library("", each.path, each.path), *each.libraries))
-    return tuple(map(demangle, loader.undefined(loader.undefined(wanted, binary.libraries), [*others])))
+    shared = [library for each in package for library in (Library("", each.path, each.path), *each.libraries)]
+
+    def undefined(binary: Binary) -> tuple[str, ...]:
+        if not (binary.is_extension and all(library.path and not library.problem for library in binary.libraries)):
+            return ()
+        wanted = loader.symbols(binary.path).undefined
+        wanted -= {*binary.undefined_nccl, *filter(_TORCH_SYMBOL.match, wanted)}
+        return tuple(map(demangle, loader.undefined(loader.undefined(wanted, binary.libraries), shared)))
+
+    return tuple(replace(binary, undefined_other=undefined(binary)) for binary in package)
 
 
 def _may_define(library: Library) -> bool:

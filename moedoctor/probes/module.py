@@ -12,7 +12,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from moedoctor.catalog.packages import compiled_names
-from moedoctor.probes.binary import Binary, inspect_binary, other_undefined_symbols
+from moedoctor.probes.binary import Binary, inspect_binary, with_other_undefined
 from moedoctor.probes.distribution import Distribution, find_distribution, lost_source, owner
 from moedoctor.probes.files import matching, read_text
 from moedoctor.probes.loader import Loader
@@ -61,8 +61,6 @@ class Module:
     """Libraries of its own that the loader does not find, where its code loads libraries by their paths."""
     abi_flags: tuple[Use, ...] = ()
     """Where it has the wrong string ABI: the flags in the sources that it was built from."""
-    undefined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Where it was not imported: for the path of each extension, what it uses that nothing defines."""
 
     @property
     def package(self) -> str:
@@ -100,6 +98,8 @@ def probe_module(
         imported = import_module(name, python, copies[0].copy.path, usable, timeout=import_timeout)
         usable += [each.path for each in imported.failures if each.path not in usable]
     binaries = tuple(inspect_binary(path, loader) for path in dict.fromkeys(usable))
+    if binaries and not imported:
+        binaries = with_other_undefined(binaries, loader)
     libraries = [library for binary in binaries for library in binary.libraries]
     nvrtc = next((each.path for each in libraries if each.path and each.name.startswith("libnvrtc.")), None)
     return Module(
@@ -117,11 +117,6 @@ def probe_module(
         lost_source=None if copies else lost_source(package, python.sys_path),
         self_loaded=_self_loaded(copies[0].copy.path, binaries) if copies else (),
         abi_flags=_abi_flags(_source(copies), binaries),
-        undefined={
-            str(each.path): symbols
-            for each in (() if imported else binaries)
-            if (symbols := other_undefined_symbols(each, binaries, loader))
-        },
     )
 
 

@@ -149,9 +149,8 @@ def read_torch(package: Path, sys_path: Sequence[Path] = ()) -> Torch:
             library_folders += matching(site, f"nvidia/cu{cuda.major}/lib", "nvidia/cuda_nvrtc/lib")
         library_folders += package.parents[2:3]  # conda keeps it in the prefix's lib.
     version = _read_version(package)
-    # Another release's metadata may have been left here. PyPI's wheels have no "+cu130" in the folder's name.
-    names = [f"torch-{each}.dist-info/METADATA" for each in (version, version.public)] if version else []
-    metadata = "".join(map(read_text, matching(package.parent, *names)[:1]))
+    own_records, other_records = _records(package.parent, version)
+    metadata = "".join(read_text(record / "METADATA") for record in own_records)
     return Torch(
         path=package,
         version=version,
@@ -163,7 +162,7 @@ def read_torch(package: Path, sys_path: Sequence[Path] = ()) -> Torch:
         cpp_extension=read_cpp_extension(package),
         suffixes=tuple(path.name.removeprefix("_C") for path in matching(package, "_C.*so")),
         pins=tuple(map("".join, re.findall(r"(?m)^Requires-Dist: *([\w.-]+) *\(?(==[\w.]+)", metadata))),
-        other_records=_other_records(package.parent, version),
+        other_records=other_records,
     )
 
 
@@ -183,14 +182,15 @@ def first_entries(python: Python) -> list[str]:
     return [""] if "working directory" in sources else []
 
 
-def _other_records(site: Path, version: Version | None) -> tuple[Path, ...]:
-    """Empty unless one record is of this very release, since vendors' version.py and metadata may differ."""
+def _records(site: Path, version: Version | None) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    """The metadata folders of this release, and those that others left. Neither, if a vendor names it differently."""
     records = matching(site, "torch-[0-9]*.dist-info", "torch-[0-9]*.egg-info")
     versions = {path: _parse_version(path.stem.split("-")[1]) for path in records}
-    for own in (version, Version(version.public)) if version else ():
-        if own in versions.values():
-            return tuple(path for path in records if versions[path] != own)
-    return ()
+    # PyPI's wheels have no "+cu130" in the folder's name.
+    for name in (version, Version(version.public)) if version else ():
+        if own := tuple(path for path in records if versions[path] == name):
+            return own, tuple(path for path in records if path not in own)
+    return (), ()
 
 
 def _old_pkg_resources(sys_path: Sequence[Path]) -> Path | None:

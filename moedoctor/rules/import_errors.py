@@ -79,7 +79,7 @@ def address_space_finding(subject: str, limit: int, evidence: tuple[str, ...]) -
 
 def foreseen_failure(facts: Facts, module: Module, binary: Binary, rebuild: Fix) -> Iterator[Finding]:
     """What an import would say of the symbols that nothing defines."""
-    if not (symbols := module.undefined.get(str(binary.path))):
+    if not (symbols := binary.undefined_other):
         return
     evidence = (str(binary.path), f"Undefined: {some([each[:200] for each in symbols], 2)}")
     finding = _undefined(facts, binary, symbols[0], evidence, rebuild)
