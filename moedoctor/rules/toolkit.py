@@ -59,6 +59,8 @@ def named_nvcc(facts: Facts) -> Iterator[Finding]:
 def _no_toolkit(facts: Facts) -> Finding:
     evidence = ("Nothing can be compiled for the GPU. Code that is already built needs no toolkit.",)
     fixes = (*_load_module(facts), downloads.toolkit_for_torch(facts))
+    if facts.host.container:
+        fixes += (Fix("Start from a -devel image. NVIDIA's and PyTorch's -runtime images have no nvcc."),)
     return Finding("toolkit.missing", "warning", "No CUDA toolkit with a working nvcc was found", evidence, fixes)
 
 

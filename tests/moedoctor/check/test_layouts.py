@@ -1,4 +1,4 @@
-"""`check` on clusters, under WSL 2 and on a Python without headers, each laid out from real parts."""
+"""`check` on clusters, in containers, under WSL 2 and on a Python without headers, each laid out from real parts."""
 
 import shlex
 import shutil
@@ -164,6 +164,19 @@ def test_wsl_2(machine, toolkit):
     after = machine.check("--quick", before=report["loader.wrong-library"]["fixes"][0]["command"])
     assert after.facts["host"]["wsl"] and after.facts["driver"]["gpus"] and not after.errors
     assert not [each for each in after.ids if each.startswith(("driver", "loader", "probe"))]
+
+
+def test_a_runtime_image_that_was_started_without_its_gpus(machine, toolkit):
+    if machine.check("--quick").facts["driver"]["cuda"] or Path(sys.base_prefix).is_relative_to("/usr/local"):
+        pytest.skip("needs a machine with no driver, and a Python outside /usr/local")
+    shutil.copy(toolkit.library("libcudart.so"), machine.write("local/cuda/lib64/libcudart.so"))
+    del machine.env["CUDA_HOME"]
+    machine.hide_from_path("nvcc")
+    hide = f"mount -t tmpfs none {toolkit.root}; mount --bind ../local /usr/local"
+    machine.in_a_namespace(f"{hide}; mount -t tmpfs none /run; touch /run/.containerenv")
+    report = machine.check("--quick")
+    assert not report.errors and report.facts["host"]["container"]
+    assert "--gpus all" in report.text("driver.missing") and "-devel image" in report.text("toolkit.missing")
 
 
 def test_a_conda_toolkit_that_is_not_activated(machine, toolchain):
