@@ -51,6 +51,7 @@ EXTENSION = """#include <Python.h>
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "%s"};
 PyMODINIT_FUNC PyInit_%s() { %s; return PyModule_Create(&definition); }
 """
+FROM_STDIN = ("-shared", "-fPIC", "-Wl,--no-as-needed", "-x", "c++", "-", "-x", "none")
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 BACKEND = """import subprocess, zipfile
 name, files, commands = %r, %r, %r
@@ -115,16 +116,23 @@ class Machine:
 
     def library(self, path, code="", *flags, cxx="g++"):
         path = self.write(path)
-        command = [cxx, "-shared", "-fPIC", "-Wl,--no-as-needed", "-x", "c++", "-", "-x", "none", "-o", path, *flags]
-        subprocess.run(command, input=code, text=True, check=True)
+        subprocess.run([cxx, *FROM_STDIN, "-o", path, *flags], input=code, text=True, check=True)
         return path
 
     def extension(self, name, *flags, declare="", call="", folder=None, cxx="g++"):
         """`name` is as in "package/_C". It is linked to torch as real ones are, with no path to it."""
+        path = self.write((folder or self.site) / f"{name}{self.suffix}")
+        subprocess.run(
+            self.compiles(name, *flags, declare=declare, call=call, to=path, cxx=cxx), shell=True, check=True
+        )
+        return path
+
+    def compiles(self, name, *flags, declare="", call="", to=None, cxx="g++"):
+        """The shell command behind `extension`."""
         stem = Path(name).name
         flags = (f"-I{sysconfig.get_path('include')}", f"-L{self.site}/torch/lib", "-lc10", *flags)
-        path = (folder or self.site) / f"{name}{self.suffix}"
-        return self.library(path, EXTENSION % (declare, stem, stem, call), *flags, cxx=cxx)
+        command = shlex.join(map(str, [cxx, *FROM_STDIN, "-o", to or f"{name}{self.suffix}", *flags]))
+        return f"{command} <<'END'\n{EXTENSION % (declare, stem, stem, call)}END"
 
     def torch_for(self, cuda, version="2.13.0"):
         self.write(self.site / "torch/version.py", f"__version__ = {version!r}\ncuda = {cuda!r}\n")

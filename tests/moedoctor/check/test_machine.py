@@ -19,9 +19,10 @@ def test_the_trial_is_remembered_until_a_tool_or_a_variable_changes(machine):
     assert not first.errors and first.works["build_extensions"]["ok"]
     assert (first.facts["trial"]["cached"], second.facts["trial"]["cached"]) == (False, True)
     failed = machine.check(before="export CXXFLAGS=-fno-such-flag")
-    assert failed.errors == ["toolchain.trial-failed"] and failed.command(failed.errors[0]) == "unset CXXFLAGS"
+    assert failed.errors == ["toolchain.trial-failed"]
+    assert not machine.check(before=f"export CXXFLAGS=-fno-such-flag; {failed.command(failed.errors[0])}").errors
     machine.write(cxx, '#!/bin/sh\ncase "$*" in *host.cpp*) exit 0;; esac\nexec g++ "$@"')
-    assert "wrote no host.o" in machine.check().text("toolchain.trial-failed")
+    assert "wrote no host.o" in machine.assert_cured("toolchain.trial-failed").text("toolchain.trial-failed")
 
 
 def test_quick_imports_and_compiles_nothing(machine):

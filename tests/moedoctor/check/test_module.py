@@ -1,5 +1,6 @@
 """`check --module` on real extensions, broken in real ways."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -20,9 +21,14 @@ def needing(machine, soname, folder="gone", code="", *flags):
 
 
 def assert_cured_by_a_rebuild(machine, *flags, **source):
-    machine.extension("pkg/_C", *flags, **source)
-    after = machine.check("--quick", "--module", "pkg")
-    assert not after.errors, after.findings
+    """The first fix has pip build the package again, from sources that now compile with these flags."""
+    machine.installed_from_source("pkg", files_of(machine, "pkg"), machine.compiles("pkg/_C", *flags, **source))
+    (finding_id,) = machine.check("--module", "pkg").errors
+    assert "pip install" in machine.assert_cured(finding_id, "--module", "pkg").command(finding_id)
+
+
+def files_of(machine, name):
+    return [f"{name}/__init__.py", f"{name}/_C{machine.suffix}"]
 
 
 def test_a_sound_package_raises_no_alarm(machine, package):
@@ -87,21 +93,27 @@ def test_undefined_symbols_tell_the_abi_from_the_version(finding_id, flags, sour
 def test_a_wheel_for_an_older_torch_is_one_finding(machine, package):
     declare = "namespace c10 { void check(const std::string&); void gone(); }"
     flags = ("-D_GLIBCXX_USE_CXX11_ABI=0", needing(machine, "libcudart.so.9.0"))
-    path = machine.extension("pkg/_C", *flags, declare=declare, call='c10::check(""), c10::gone()')
-    machine.publish("pkg", "0.9", "pkg/__init__.py", f"pkg/{path.name}", requirements=["torch (==1.9.0)"])
-    report = machine.check("--quick", "--module", "pkg")
-    assert report.errors == ["abi.torch-mismatch"] and "asks for torch 1.9.0" in report.text("abi.torch-mismatch")
+    machine.extension("pkg/_C", **CHECK)
+    machine.publish("pkg", "1.0", *files_of(machine, "pkg"))
+    shutil.rmtree(machine.site / "pkg-1.0.dist-info")
+    machine.extension("pkg/_C", *flags, declare=declare, call='c10::check(""), c10::gone()')
+    machine.publish("pkg", "0.9", *files_of(machine, "pkg"), requirements=["torch (==1.9.0)"])
+    report = machine.assert_cured("abi.torch-mismatch", "--quick", "--module", "pkg")
+    assert report.errors and "asks for torch 1.9.0" in report.text("abi.torch-mismatch")
     folded = [each["id"] for each in report["abi.torch-mismatch"]["consequences"]]
     assert folded == ["abi.cxx11-mismatch", "loader.library-missing"]
-    assert report.command("abi.torch-mismatch").endswith(" pkg")
 
 
 def test_the_abi_flag_that_a_new_build_would_repeat(machine, package):
-    path = machine.extension("pkg/_C", "-D_GLIBCXX_USE_CXX11_ABI=0", **CHECK)
-    machine.installed_from_source("pkg", ["pkg/__init__.py", f"pkg/{path.name}"])
-    machine.write("source/pkg/setup.py", "import torch\nflags = ['-D_GLIBCXX_USE_CXX11_ABI=0']")
+    machine.extension("pkg/_C", "-D_GLIBCXX_USE_CXX11_ABI=0", **CHECK)
+    build = machine.compiles("pkg/_C", "@flags.txt", **CHECK)
+    machine.installed_from_source("pkg", files_of(machine, "pkg"), f"{machine.python} setup.py >flags.txt", build)
+    setup = machine.write("source/pkg/setup.py", "import torch\nflags = ['-D_GLIBCXX_USE_CXX11_ABI=0']\nprint(*flags)")
     fix = machine.check("--quick", "--module", "pkg")["abi.cxx11-mismatch"]["fixes"][0]
     assert "source/pkg/setup.py:2" in fix["summary"]
+    assert machine.check("--quick", "--module", "pkg", before=fix["command"]).errors == ["abi.cxx11-mismatch"]
+    machine.write(setup, "import torch")
+    assert not machine.check("--quick", "--module", "pkg", before=fix["command"]).errors
 
 
 @pytest.mark.parametrize("arguments", [[], ["--quick"]])
@@ -137,6 +149,8 @@ def test_a_submodule_that_a_dependency_has_dropped(machine):
     machine.write(machine.site / "pkg/__init__.py", "import dep.ops")
     machine.write(machine.site / "dep/__init__.py")
     assert "the installed dep does not have" in machine.check("--module", "pkg").text("python.dependency-missing")
+    machine.write(machine.site / "dep/ops.py")
+    assert not machine.check("--module", "pkg").errors
 
 
 def test_installing_again_cures_a_damaged_file(machine, package):
@@ -177,6 +191,60 @@ def test_two_cuda_versions_in_one_module(machine, package):
     machine.extension("pkg/_C", *libraries, f"-Wl,-rpath,{machine.root}/lib")
     assert machine.check("--quick", "--module", "pkg").errors == ["toolkit.inconsistent"]
     assert_cured_by_a_rebuild(machine)
+
+
+def test_a_module_of_another_cuda_than_torchs(machine, package):
+    older = needing(machine, "libcudart.so.11.0", "lib")
+    machine.extension("pkg/_C", older, f"-Wl,-rpath,{older.parent}")
+    machine.installed_from_source("pkg", files_of(machine, "pkg"), machine.compiles("pkg/_C"))
+    assert not machine.assert_cured("toolkit.torch-mismatch", "--module", "pkg").errors
+
+
+def test_a_module_for_another_processor(machine, package):
+    with machine.extension("pkg/_C").open("r+b") as file:
+        file.seek(18)
+        file.write(b"\x15")  # e_machine: PowerPC
+    assert machine.check("--quick", "--module", "pkg").errors == ["loader.wrong-library"]
+    assert_cured_by_a_rebuild(machine)
+
+
+def test_a_module_that_needs_a_library_which_this_torch_has_dropped(machine, package):
+    machine.extension("pkg/_C", needing(machine, "libtorch_cuda_cu.so"))
+    assert machine.check("--quick", "--module", "pkg").errors == ["abi.torch-mismatch"]
+    assert_cured_by_a_rebuild(machine)
+
+
+def test_a_module_that_calls_a_newer_nccl(machine, package):
+    newer = needing(machine, "libnccl.so.2", "lib", 'extern "C" void ncclNewer() {}')
+    linked = (newer, f"-Wl,-rpath,{newer.parent}")
+    machine.extension("pkg/_C", *linked, declare='extern "C" void ncclNewer();', call="ncclNewer()")
+    needing(machine, "libnccl.so.2", "lib")
+    assert machine.check("--quick", "--module", "pkg").errors == ["nccl.version"]
+    assert_cured_by_a_rebuild(machine, *linked)
+
+
+@pytest.mark.parametrize(
+    ("finding_id", "damage"),
+    [
+        ("torch.missing", "rm -r torch torch-*"),
+        ("torch.cpu-only", "sed -i 's/cuda = .*/cuda = None/' torch/version.py; rm torch/lib/libc10_cuda.so"),
+    ],
+)
+def test_a_module_whose_torch_was_taken_away(finding_id, damage, machine, package):
+    library = needing(machine, "libc10_cuda.so", machine.site / "torch/lib")
+    machine.extension("pkg/_C", library, f"-Wl,-rpath,{library.parent}")
+    machine.publish_torch()
+    machine.shell(f"cd {machine.site} && {damage}")
+    machine.assert_cured(finding_id, "--module", "pkg")
+
+
+def test_a_module_on_a_volume_that_runs_nothing(machine, package):
+    machine.extension("pkg/_C")
+    folder = machine.site / "pkg"
+    machine.in_a_namespace(f"mount --bind {folder} {folder}; mount -o remount,bind,noexec {folder}")
+    report = machine.check("--module", "pkg")
+    assert report.errors == ["fs.permission"] and "noexec" in report.text("fs.permission")
+    assert not machine.check("--module", "pkg", before=f"umount {folder}").errors
 
 
 def test_a_checkout_in_the_working_directory_hides_the_installed_package(machine, package):
@@ -227,7 +295,8 @@ def test_compiled_for_another_python(machine, package):
 def test_a_module_that_was_built_under_another_name(machine, package):
     machine.extension("pkg/other").rename(machine.site / f"pkg/_C{machine.suffix}")
     assert machine.check("--module", "pkg").errors == ["extension.not-built"]
-    assert_cured_by_a_rebuild(machine)
+    machine.extension("pkg/_C")
+    assert not machine.check("--module", "pkg").errors
 
 
 def test_gpu_code_against_the_arch_asked_for(machine, toolkit):
@@ -352,9 +421,11 @@ def test_a_fault_in_a_package_that_it_imports(machine):
     machine.write(machine.site / "pkg/__init__.py", "import dep")
     machine.write(machine.site / "dep/__init__.py", "import torch\nfrom . import _C")
     machine.extension("dep/_C", declare="namespace c10 { void gone(); }", call="c10::gone()")
-    assert machine.check("--module", "pkg").command("abi.torch-mismatch").endswith("--module dep")
-    machine.extension("dep/_C")
-    assert not machine.check("--module", "pkg").errors
+    machine.installed_from_source("dep", files_of(machine, "dep"), machine.compiles("dep/_C"))
+    look_closer = machine.check("--module", "pkg").command("abi.torch-mismatch")
+    machine.shell(f"! {look_closer} --json >report.json")
+    rebuild = json.loads((machine.cwd / "report.json").read_text())["findings"][0]["fixes"][0]["command"]
+    assert not machine.check("--module", "pkg", before=rebuild).errors
 
 
 @pytest.mark.parametrize(

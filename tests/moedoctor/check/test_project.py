@@ -138,10 +138,13 @@ def test_a_list_of_architectures_that_setup_py_sets(line, errors, machine, proje
     machine.write("project/kernel.cu")
     assert machine.check(*arguments).errors == ([] if "setdefault" in line else errors)
     assert machine.check(*arguments, before="unset TORCH_CUDA_ARCH_LIST").errors == errors
+    machine.write("project/setup.py", f"{line.replace('3.0', '8.0')}\nCUDAExtension('ext', ['kernel.cu'])")
+    assert not machine.check(*arguments, before="unset TORCH_CUDA_ARCH_LIST").errors
 
 
 @pytest.mark.parametrize(("otherwise", "errors"), [("pass", []), ("raise SystemExit", ["torch.cpu-only"])])
 def test_kernels_that_are_built_only_where_there_is_cuda(otherwise, errors, machine, project):
+    machine.publish_torch()
     machine.torch_for(None)
     arguments = project()
     machine.write("project/src/ext.cpp", "#include <torch/extension.h>")
@@ -149,6 +152,8 @@ def test_kernels_that_are_built_only_where_there_is_cuda(otherwise, errors, mach
     choice = f"if torch.cuda.is_available():\n    sources += ['src/kernel.cu']\nelse:\n    {otherwise}"
     machine.write("project/setup.py", f"sources = ['src/ext.cpp']\n{choice}\nCppExtension('ext', sources)")
     assert machine.check(*arguments).errors == errors
+    if errors:
+        machine.assert_cured("torch.cpu-only", *arguments)
 
 
 @pytest.mark.parametrize(("code", "errors"), [("", []), ("#include <ATen/ATen.h>", ["compiler.cxx-standard"])])
@@ -158,6 +163,8 @@ def test_nvccs_standard_binds_only_kernels_that_include_torch(code, errors, mach
     machine.write("project/setup.py", f"CUDAExtension('ext', ['src/ext.cpp', 'k.cu'], extra_compile_args={flags})")
     machine.write("project/k.cu", code)
     assert machine.check(*arguments).errors == errors
+    machine.shell("sed -i s/c++14/c++17/ ../project/setup.py")
+    assert not machine.check(*arguments).errors
 
 
 def test_a_header_that_torchs_own_headers_need(machine, project, toolkit):
@@ -220,6 +227,8 @@ def test_a_flag_that_torch_takes_for_an_architecture(flags, is_named, machine, p
     assert (not added and "-gencode" not in flags) == is_named
     if not added:
         assert "build.no-arch" not in machine.check(*arguments, before="unset TORCH_CUDA_ARCH_LIST").ids
+    machine.write("project/setup.py", setup % [*flags, "-gencode=arch=compute_80,code=sm_80"])
+    assert "arch.not-in-binary" not in machine.check(*arguments).ids
 
 
 def test_a_call_newer_than_nccl(machine, project):
