@@ -45,12 +45,14 @@ class ModuleImport:
     """Each module that the package tried to import and did not find, with the file and line."""
     without_torch: LoadFailure | None = None
     """What failed until torch was imported first. The other fields then tell of that second try."""
+    before_torch: tuple[Path, ...] = ()
+    """Those of its compiled files that load when it is imported ahead of torch."""
 
 
 def import_module(
     name: str, python: Python, location: Path, files: Sequence[Path], *, timeout: float = IMPORT_TIMEOUT
 ) -> ModuleImport:
-    """Import `name`, which lies at `location`, in a child: as a user would, then after torch if that may help."""
+    """Import `name`, which lies at `location`, in a child: as a user would, then after torch if that may differ."""
     names = [name, *filter(None, [known_entry(name, location)])]
     own = {real(path): path for path in files}
 
@@ -80,6 +82,7 @@ def import_module(
             or (is_inside(each["asked_by"]) and name.partition(".")[0].lower() in Path(each["path"]).name.lower())
         }
         loaded = tuple(map(Path, answer["loaded"]))
+        early = set(map(real, answer["before_torch"]))
         return ModuleImport(
             error=error,
             missing_module=answer.get("missing_module"),
@@ -88,6 +91,7 @@ def import_module(
             # A package may load a library that was missing, and try again.
             failures=tuple(each for each in failures.values() if error or each.path not in loaded),
             not_found=tuple((module, place) for module, place in answer["not_found"] if is_inside(place)),
+            before_torch=tuple(path for path in loaded if real(path) in early),
         )
 
     def with_suspects(failed: ModuleImport, torch_first: bool) -> ModuleImport:
@@ -102,6 +106,11 @@ def import_module(
         return failed
 
     first = attempt(torch_first=False)
+    if python.torch and first.before_torch and not (first.error or first.failures):
+        # Most programs import torch first, and its libraries then take the place of any with the same name.
+        second = attempt(torch_first=True)
+        breaks = any(each.path in first.before_torch for each in second.failures)
+        return replace(second, before_torch=first.before_torch) if breaks else first
     early = next((each for each in first.failures if not each.after_torch), None)
     if not (early and python.torch and re.search(r"lib(c10|torch|cu|nv|nccl)|undefined symbol", early.error)):
         return with_suspects(first, False)

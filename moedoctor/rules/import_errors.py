@@ -60,6 +60,15 @@ def load_failure(facts: Facts, binary: Binary, failure: LoadFailure, rebuild: Fi
     return Finding(finding_id, "error", f"{name} does not load", evidence, (rebuild,))
 
 
+def displaced_by_torch(facts: Facts, binary: Binary, failure: LoadFailure, rebuild: Fix) -> Finding:
+    """For a file that loads alone, so that a symbol which is undefined after torch is no fault of its link."""
+    found = load_failure(facts, binary, failure, rebuild)
+    if not found.id.startswith("link."):
+        return found
+    summary = f"A library that torch loads takes the place of one that {binary.path.name} needs"
+    return Finding("loader.wrong-library", "error", summary, (failure.error,), (rebuild,))
+
+
 def loader_error_id(error: str) -> str | None:
     return next((finding_id for pattern, finding_id in _LOADER_ERRORS.items() if re.search(pattern, error)), None)
 

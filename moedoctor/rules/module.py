@@ -18,6 +18,7 @@ from moedoctor.rules.binary import DRIVER_LIBRARIES, gpu_fit, lacks_only_foreign
 from moedoctor.rules.driver import nvrtc_is_ahead
 from moedoctor.rules.fixes import pip, some
 from moedoctor.rules.import_errors import (
+    displaced_by_torch,
     foreseen_failure,
     import_failure,
     install_package,
@@ -26,7 +27,7 @@ from moedoctor.rules.import_errors import (
 )
 from moedoctor.rules.origin import fix_for_its_owner, rebuild_fix, with_its_origin
 
-_VARIANT_MARKS = re.compile(r"[0-9]+|_?(cuda|cpu|rocm|xpu|hpu|nocublaslt|avx|sm)")
+_VARIANT_MARKS = re.compile(r"[0-9]+|[-_.]?(cuda|cpu|rocm|xpu|hpu|nocublaslt|avx|sm|(cu|gfx|torch|pt)(?=[0-9]))")
 
 
 def modules(facts: Facts) -> Iterator[Finding]:
@@ -138,8 +139,13 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
             continue
         in_use.append(binary)
         own = [*faults[binary.path], *run_faults(facts, binary, fix)]
+        only_ahead_of_torch = attempt and binary.path in attempt.before_torch
         if failure and not faults[binary.path]:
-            own.insert(0, load_failure(facts, binary, failure, fix))
+            explain = displaced_by_torch if only_ahead_of_torch else load_failure
+            own.insert(0, explain(facts, binary, failure, fix))
+        if failure and only_ahead_of_torch:
+            order = "It loads only when it is imported ahead of torch, whose libraries otherwise replace its own."
+            own[0] = replace(own[0], evidence=(*own[0].evidence, order))
         if failure and attempt and failure.error != attempt.error:
             verb = "reports another error in place of this one" if attempt.error else "hides this error"
             hidden = f"{module.package} {verb} at {failure.asked_by}: {failure.error}"

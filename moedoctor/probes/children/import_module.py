@@ -13,6 +13,7 @@ from importlib.machinery import ExtensionFileLoader
 from typing import Any
 
 failures: list[dict[str, Any]] = []
+before_torch: list[str] = []
 not_found: list[tuple[str, str]] = []
 
 
@@ -39,17 +40,19 @@ def main(request_text: str) -> dict[str, Any]:
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         mapped = {line.split(None, 5)[-1].rstrip("\n") for line in maps}
     answer["loaded"] = [path for path in request["files"] if os.path.realpath(path) in mapped]
-    return {**answer, "failures": failures, "not_found": not_found}
+    return {**answer, "failures": failures, "before_torch": before_torch, "not_found": not_found}
 
 
 def watch(owner: Any, method: str, file_of: Any) -> None:
     original = getattr(owner, method)
 
     def watched(*arguments: Any, **keywords: Any) -> Any:
+        path, after_torch = str(file_of(*arguments, **keywords)), "torch" in sys.modules
+        if not after_torch:
+            before_torch.append(path)
         try:
             return original(*arguments, **keywords)
         except (ImportError, OSError) as error:
-            path, after_torch = str(file_of(*arguments, **keywords)), "torch" in sys.modules
             failures.append({"path": path, "error": describe(error), "asked_by": caller(), "after_torch": after_torch})
             raise
 

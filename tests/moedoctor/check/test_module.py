@@ -171,6 +171,57 @@ def test_a_newer_compilers_libstdcxx(machine, package, toolchain):
     assert_cured_by_a_rebuild(machine, declare="#include <iostream>", call="std::cout << 1")
 
 
+def test_a_module_that_loads_only_ahead_of_torch(machine):
+    old = needing(machine, "libshared.so.1", machine.site / "torch/lib")
+    with (machine.site / "torch/__init__.py").open("a") as file:
+        file.write(f"ctypes.CDLL('{old}')\n")
+    new = needing(machine, "libshared.so.1", "new", "void added() {}")
+    machine.write(machine.site / "pkg/__init__.py", "from . import _C\nimport torch")
+    paths = f"-Wl,-rpath,{new.parent}:{old.parent}"
+    machine.extension("pkg/_C", new, paths, declare="void added();", call="added()")
+    machine.shell(f"{machine.python} -c 'import pkg' && ! {machine.python} -c 'import torch, pkg'")
+    report = machine.check("--module", "pkg")
+    assert report.errors == ["loader.wrong-library"] and "ahead of torch" in report.text(report.errors[0])
+    assert_cured_by_a_rebuild(machine, paths)
+
+
+@pytest.mark.parametrize("variant", ["_C_cu11", "_C_cuda118", "_C-cu118", "_C_torch21_cu11"])
+def test_a_variant_for_another_cuda_that_the_package_does_not_take(variant, machine, package):
+    machine.extension("pkg/_C")
+    unused = machine.extension("pkg/other", needing(machine, "libcudart.so.11.0"))
+    unused.rename(unused.with_name(f"{variant}{machine.suffix}"))
+    assert not machine.check("--module", "pkg").errors
+
+
+def test_a_needed_library_that_is_cut_short(machine, package):
+    whole = needing(machine, "libfoo.so.1", "whole")
+    machine.extension("pkg/_C", whole, f"-Wl,-rpath,{whole.parent}")
+    os.truncate(needing(machine, "libfoo.so.1", "cut"), 5000)
+    machine.env["LD_LIBRARY_PATH"] = machine.root / "cut"
+    machine.assert_cured("loader.wrong-library", "--module", "pkg")
+
+
+def test_a_call_that_the_cuda_runtime_lacks(machine, package, toolkit):
+    cudart = toolkit.library("libcudart.so")
+    linked = (cudart, f"-Wl,-rpath,{cudart.parent}")
+    machine.extension("pkg/_C", *linked, declare='extern "C" void cudaLater();', call="cudaLater()")
+    assert "the libcudart that loads lacks" in machine.check("--module", "pkg").text("loader.wrong-library")
+    assert_cured_by_a_rebuild(machine, *linked)
+
+
+def test_a_package_that_goes_on_without_its_compiled_module(machine):
+    machine.write(machine.site / "pkg/__init__.py", HIDES)
+    machine.installed_from_source("pkg", files_of(machine, "pkg"), machine.compiles("pkg/_C"))
+    assert not machine.assert_cured("extension.not-built", "--module", "pkg").errors
+
+
+def test_an_unbuilt_copy_on_the_python_path_hides_the_installed_package(machine, package):
+    machine.extension("pkg/_C")
+    shutil.copy(machine.site / "pkg/__init__.py", machine.write("clone/pkg/__init__.py"))
+    machine.env["PYTHONPATH"] = f"{machine.root}/clone:{machine.env['PYTHONPATH']}"
+    machine.assert_cured("python.shadowed", "--module", "pkg")
+
+
 def test_a_newer_glibc(machine, package):
     versions = machine.write("versions", "GLIBC_2.99 { global: *; };")
     future = needing(machine, "libm.so.6", "future", "void later() {}", f"-Wl,--version-script={versions}", "-nostdlib")
