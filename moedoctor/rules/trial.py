@@ -36,6 +36,7 @@ _SIGNATURES = (
     (r"cannot (execute|find) .{1,3}(as|ld)\b", "compiler.missing", "lacks its assembler or linker, from binutils"),
 )
 _AS_SYSTEM_HEADERS = "Have the toolkit's headers read as system headers, where nvcc allows the difference."
+_WHEN_OPTIMISED = "Optimised extensions, such as pip builds, need it too. A small unoptimised one may load."
 _STEPS = {"nvcc": "nvcc", "c++": "the C++ compiler", "link": "the link", "load": "loading it"}
 
 
@@ -57,12 +58,9 @@ def outcome(facts: Facts) -> Iterator[Finding]:
 
 
 def _explain(facts: Facts, trial: ExtensionTrial) -> Finding:
-    summary = f"A trial extension fails in {_STEPS[trial.failed_step or '']}"
     if trial.timed_out:
-        return Finding(
-            "probe.failed", "error", f"A trial extension hangs in {_STEPS[trial.failed_step or '']}", (trial.output,)
-        )
-    found = _cause(facts, trial, summary)
+        return _hang(facts, trial)
+    found = _cause(facts, trial, f"A trial extension fails in {_STEPS[trial.failed_step or '']}")
     if not trial.cure:
         return found
     name, value = next(iter(trial.cure.items()))
@@ -96,6 +94,17 @@ def _explain(facts: Facts, trial: ExtensionTrial) -> Finding:
     return Finding(finding_id, "error", summary, (*found.evidence, *setting), (fix,), tuple(also))
 
 
+def _hang(facts: Facts, trial: ExtensionTrial) -> Finding:
+    fixes: tuple[Fix, ...] = ()
+    if trial.failed_step == "nvcc":
+        fixes = toolkit.switch_toolkit(facts)
+    elif trial.failed_step != "load":
+        fixes = compiler.switch_compiler(facts, avoid=facts.extension_tools.cxx.compiler)
+    fixes += (Fix("If the tools lie on a slow network disk, check again: a second read is quicker."),)
+    summary = f"A trial extension hangs in {_STEPS[trial.failed_step or '']}"
+    return Finding("probe.failed", "error", summary, (trial.output,), fixes)
+
+
 def _cause(facts: Facts, trial: ExtensionTrial, summary: str) -> Finding:
     """From the error's words alone."""
     tools = facts.extension_tools
@@ -117,7 +126,8 @@ def _cause(facts: Facts, trial: ExtensionTrial, summary: str) -> Finding:
                 fixes = toolkit.switch_toolkit(facts) if "option 'std'" in line else fixes
             else:
                 summary = f"{host} {words}" if finding_id == "compiler.missing" else f"What {host} builds {words}"
-            return Finding(finding_id, "error", summary, (line.strip()[:500],), fixes)
+            notes = (_WHEN_OPTIMISED,) if finding_id == "loader.libstdcxx-too-old" and "trial.so" in line else ()
+            return Finding(finding_id, "error", summary, (line.strip()[:500], *notes), fixes)
 
     if host.is_condas and "/pyconfig.h" in trial.output and (commands := show_pyconfig(facts)):
         summary = f"conda's {host} does not search /usr/include, where this Python keeps some of its headers"

@@ -198,7 +198,10 @@ def test_a_toolkit_that_is_installed_where_torch_does_not_look(machine, toolkit)
         each for each in machine.env["PATH"].split(":") if not shutil.which("nvcc", path=each)
     )
     machine.in_a_namespace(f"mkdir -p ../real; mount --rbind {toolkit.root} ../real; mount -t tmpfs none /usr/local")
-    machine.assert_cured("toolkit.missing", "--quick")
+    assert not machine.assert_cured("toolkit.missing", "--quick").errors
+    project = machine.write("project/setup.py", "CUDAExtension('ext', ['kernel.cu'])").parent
+    machine.write(project / "kernel.cu")
+    assert machine.assert_cured("toolkit.missing", "--quick", "--project", project).errors
 
 
 @pytest.mark.parametrize(

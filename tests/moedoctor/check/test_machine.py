@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from moedoctor.probes import process
+from moedoctor.probes import process, trial
 
 
 def test_the_trial_is_remembered_until_a_tool_or_a_variable_changes(machine):
@@ -37,6 +37,9 @@ def test_quick_imports_and_compiles_nothing(machine):
     ("finding_id", "variables", "arguments"),
     [
         ("toolchain.trial-failed", {"NVCC_PREPEND_FLAGS": "--no-such-option"}, []),
+        ("compiler.missing", {"CC": "gcc -pthread"}, []),
+        ("fs.permission", {"HOME": os.devnull}, ["--quick"]),
+        ("arch.unsupported", {"TORCH_CUDA_ARCH_LIST": "fastest"}, ["--quick", "--arch", "9.0"]),
         ("compiler.cxx-standard", {"NVCC_APPEND_FLAGS": "-O2 -std=c++14"}, ["--quick"]),
         ("arch.unsupported", {"TORCH_CUDA_ARCH_LIST": "8.0,9.0"}, ["--quick"]),
         ("fs.permission", {"TORCH_EXTENSIONS_DIR": f"{os.devnull}/extensions"}, ["--quick"]),
@@ -148,6 +151,17 @@ def test_a_toolkit_whose_parts_do_not_fit(finding_id, header, machine, toolkit):
     assert not after.errors and "torch does not take this toolkit" in after.text(finding_id)
 
 
+@pytest.mark.parametrize("soname", ["libcudart.so.9.0", "libnvrtc.so.9.0"])
+def test_a_toolkit_with_a_library_of_another(soname, machine, toolkit):
+    machine.env |= {"CUDA_HOME": machine.root / "cuda", "CUDA_ROOT": toolkit.root}
+    for name in ("nvcc", "nvcc.profile"):
+        shutil.copy(toolkit.nvcc.with_name(name), machine.write(f"cuda/bin/{name}"))
+    (machine.root / "cuda/include").symlink_to(toolkit.include_dirs[0])
+    library = machine.library(f"cuda/lib64/{soname}.176", "", f"-Wl,-soname,{soname}")
+    library.with_name(soname.removesuffix(".9.0")).symlink_to(library.name)
+    machine.assert_cured("toolkit.inconsistent", "--quick")
+
+
 def test_an_nvcc_that_may_not_be_run(machine, toolkit):
     machine.script("cuda/bin/nvcc", f'exec {shlex.quote(str(toolkit.nvcc))} "$@"').chmod(0o644)
     for name in ("include", "lib64"):
@@ -196,10 +210,25 @@ def test_no_compiler_is_offered_that_fails_as_well(machine):
     assert report.errors == ["compiler.missing"] and report.command("compiler.missing").startswith("conda create")
 
 
-@pytest.mark.parametrize(("finding_id", "body"), [("ninja.no-op", "echo 1.11.1"), ("ninja.missing", "exit 1")])
-def test_a_ninja_that_does_not_build(finding_id, body, machine):
+@pytest.mark.parametrize(
+    ("finding_id", "body"), [("ninja.no-op", "echo 1.11.1"), ("ninja.missing", "exit 1"), ("probe.failed", "sleep 600")]
+)
+def test_a_ninja_that_does_not_build(finding_id, body, machine, monkeypatch):
+    monkeypatch.setitem(process.run.__kwdefaults__, "timeout", 2)
     machine.on_path("ninja", body)
     machine.assert_cured(finding_id, "--quick")
+
+
+def test_a_ninja_in_a_venv_that_is_not_activated(machine):
+    shutil.copy(shutil.which("ninja", path=machine.env["PATH"]), machine.python.parent)
+    machine.hide_from_path("ninja")
+    machine.assert_cured("ninja.missing", "--quick")
+
+
+def test_a_compiler_that_hangs_only_on_real_code(machine, monkeypatch):
+    monkeypatch.setattr(trial, "TRIAL_TIMEOUT", 8)
+    machine.env["CXX"] = machine.script("bin/c++", 'case "$*" in *host.cpp*) sleep 600;; esac\nexec g++ "$@"')
+    machine.assert_cured("probe.failed")
 
 
 @pytest.mark.parametrize(

@@ -193,6 +193,14 @@ def test_objects_from_another_torch(machine, project):
     assert "c10::removed()" in machine.assert_cured("build.stale", *arguments).text("build.stale")
 
 
+def test_objects_from_another_toolkit(machine, project, toolchain):
+    arguments, older = project(), toolchain("cuda-12.0")
+    target, source = machine.write("project/build/temp.linux/k.o"), machine.write("k.cu", "__global__ void k() {}")
+    host = next(older.glob("bin/*-g++"))
+    subprocess.run([older / "bin/nvcc", "-ccbin", host, "-c", source, "-o", target], check=True)
+    assert "Its PTX is not from nvcc" in machine.assert_cured("build.stale", *arguments).text("build.stale")
+
+
 def test_kernels_with_no_gpu_and_no_list(machine, project):
     arguments = project()
     machine.write("project/setup.py", "CUDAExtension('ext', ['src/kernel.cu'])")

@@ -104,6 +104,40 @@ def test_a_torch_for_another_python(machine):
     assert "another Python" in machine.assert_cured("torch.import-failed", "--quick").text("torch.import-failed")
 
 
+def test_a_torch_of_another_python_on_the_python_path(machine):
+    machine.publish_torch()
+    other = machine.write("other/mark").parent
+    machine.shell(f"cd {machine.site} && mv torch torch-* {other}")
+    machine.library(other / "torch/_C.cpython-36m-x86_64-linux-gnu.so")
+    machine.env["PYTHONPATH"] = f"{other}:{machine.env['PYTHONPATH']}"
+    machine.assert_cured("torch.import-failed", "--quick")
+
+
+def test_a_torch_without_code_for_the_gpu(machine):
+    library, archs = machine.site / "torch/lib/libtorch_python.so", 'const char* archs = "sm_70 sm_75 %s";'
+    machine.library(library, archs % "sm_90")
+    machine.publish_torch()
+    machine.library(library, archs % "sm_80")
+    machine.assert_cured("arch.not-in-binary", "--quick", "--arch", "9.0", "--arch", "7.5")
+
+
+def test_a_builder_that_is_cut_short(machine):
+    machine.publish_torch()
+    edit(machine.site / "torch/utils/cpp_extension.py", "'-v']", "")
+    machine.assert_cured("torch.import-failed")
+
+
+def test_cuda_wheels_of_two_releases(machine):
+    path, code = machine.site / "nvidia/nvjitlink/lib/libnvJitLink.so.12", 'extern "C" void __nvJitLinkNewer()'
+    machine.library(path, code + "{}", "-Wl,-soname,libnvJitLink.so.12")
+    needs = machine.site / "torch/lib/libtorch_global_deps.so"
+    machine.library(needs, code + "; auto use = __nvJitLinkNewer;", path, f"-Wl,-rpath,{path.parent}")
+    machine.publish("nvidia_nvjitlink", "12.4", path.relative_to(machine.site))
+    machine.publish_torch("nvidia-nvjitlink==12.4")
+    machine.library(path, "", "-Wl,-soname,libnvJitLink.so.12")
+    machine.assert_cured("loader.wrong-library")
+
+
 def test_too_little_address_space(machine):
     machine.library(machine.site / "torch/lib/libtorch_global_deps.so", "char large[9L << 30];")
     machine.wrapper, limit = ["env"], "ulimit -S -v 8000000"
@@ -170,15 +204,26 @@ def test_a_package_in_the_user_site_that_breaks_torch(machine):
     assert not machine.check(before=report.command("python.shadowed")).errors
 
 
-def test_an_older_nccl_takes_the_place_of_torchs(machine):
+@pytest.mark.parametrize(("variable", "folder", "other"), [("LD_LIBRARY_PATH", "lib", 18), ("CPATH", "include", 99)])
+def test_another_nccl_takes_the_place_of_torchs(variable, folder, other, machine):
     def nccl(folder, minor):
         machine.write(folder / "include/nccl.h", f"#define NCCL_MAJOR 2\n#define NCCL_MINOR {minor}\n")
         return machine.library(folder / "lib/libnccl.so.2", "", "-Wl,-soname,libnccl.so.2")
 
-    own, lib = nccl(machine.site / "nvidia/nccl", 99), machine.site / "torch/lib"
+    own, lib = nccl(machine.site / "nvidia/nccl", 50), machine.site / "torch/lib"
     machine.library(lib / "libtorch_global_deps.so", "", own, f"-Wl,-rpath,{own.parent}")
-    machine.env["LD_LIBRARY_PATH"] = nccl(machine.root / "system", 18).parent
+    machine.env[variable] = nccl(machine.root / "system", other).parents[1] / folder
     machine.assert_cured("nccl.version", "--quick")
+
+
+def test_a_library_on_the_loaders_path_that_only_replaces_torchs(machine):
+    own, other = (
+        machine.library(folder / "libcudnn.so.9", "", "-Wl,-soname,libcudnn.so.9")
+        for folder in (machine.site / "nvidia/cudnn/lib", machine.root / "system")
+    )
+    machine.library(machine.site / "torch/lib/libtorch_global_deps.so", "", own, f"-Wl,-rpath,{own.parent}")
+    machine.env["LD_LIBRARY_PATH"] = other.parent
+    assert not machine.assert_cured("loader.wrong-library", "--quick").errors
 
 
 def test_a_torch_for_rocm(machine):
