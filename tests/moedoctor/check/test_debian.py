@@ -50,6 +50,13 @@ def test_a_minor_difference_stops_an_old_torch_with_an_old_setuptools(machine, c
     assert not machine.check("--quick", before=report.command("toolkit.torch-mismatch")).errors
 
 
+@pytest.mark.parametrize("arguments", [[], ["--quick"]])
+def test_a_real_nvcc_that_does_not_know_torchs_standard(arguments, machine, cuda_11):
+    machine.write(machine.site / "torch/utils/cpp_extension.py", "flags = ['-std=c++20']")
+    report = machine.check(*arguments)
+    assert report.errors == ["compiler.cxx-standard"] and "-std=c++20" in report.text("compiler.cxx-standard")
+
+
 def test_case_c_a_real_nvcc_that_cannot_read_gcc_11s_functional(machine, cuda_11, toolchain):
     # CUDA 11.5 and 11.6 cannot be installed. 11.2 has their fault, once it takes gcc 11 and its __is_same as they do.
     machine.run("--help", before="sed -i 's/__GNUC__ > 10/__GNUC__ > 11/' /usr/include/crt/host_config.h")

@@ -222,6 +222,18 @@ def test_an_unbuilt_copy_on_the_python_path_hides_the_installed_package(machine,
     machine.assert_cured("python.shadowed", "--module", "pkg")
 
 
+def test_an_unbuilt_copy_in_the_user_site_hides_the_systems(machine):
+    machine.write("system/pkg/__init__.py", "import torch\nfrom . import _C\n")
+    machine.extension("pkg/_C", folder=machine.root / "system")
+    user_site = machine.env["HOME"] / ".local" / machine.site.relative_to(machine.root / "venv")
+    shutil.copy(machine.root / "system/pkg/__init__.py", machine.write(user_site / "pkg/__init__.py"))
+    # The system's folder comes last on the path, and a test may not write to the real one.
+    machine.write("path/sitecustomize.py", f"import sys; sys.path.append('{machine.root}/system')")
+    settings = machine.root / "venv/pyvenv.cfg"
+    settings.write_text(settings.read_text().replace("site-packages = false", "site-packages = true"))
+    assert "user site" in machine.assert_cured("python.shadowed", "--module", "pkg").text("python.shadowed")
+
+
 def test_a_newer_glibc(machine, package):
     versions = machine.write("versions", "GLIBC_2.99 { global: *; };")
     future = needing(machine, "libm.so.6", "future", "void later() {}", f"-Wl,--version-script={versions}", "-nostdlib")

@@ -320,6 +320,16 @@ def test_a_list_of_architectures_without_this_gpu(machine, project):
     assert "arch.not-in-binary" not in machine.check(*arguments).ids
 
 
+def test_a_hard_coded_toolkit_that_suits_torch_better(machine, project, toolchain, toolkit):
+    machine.env["CUDA_HOME"] = toolchain("cuda-12.0")
+    if Path("/usr/local/cuda").resolve() != toolkit.root.resolve() or toolkit.version.major == 12:
+        pytest.skip("needs CUDA 13 or later at /usr/local/cuda")
+    arguments = project(libraries="['cudart'], library_dirs=['/usr/local/cuda/lib64']")
+    report = machine.check(*arguments)
+    assert report.errors == ["toolkit.torch-mismatch", "toolkit.bad-home"]
+    assert not machine.check(*arguments, before=report.command("toolkit.bad-home")).errors
+
+
 def test_a_hard_coded_folder_of_stubs_from_another_release(machine, project):
     machine.library("local/cuda-9.9/lib64/stubs/libcudart.so", "", "-Wl,-soname,libcudart.so.9.9")
     for entry in Path("/usr/local").iterdir():

@@ -138,6 +138,15 @@ def test_cuda_wheels_of_two_releases(machine):
     machine.assert_cured("loader.wrong-library")
 
 
+def test_a_torch_for_a_newer_libstdcxx_than_the_one_on_the_loaders_path(machine, toolchain):
+    code = "#include <vector>\nvoid grow(std::vector<int>& numbers) { numbers.push_back(1); }"
+    machine.library(machine.site / "torch/lib/libtorch_global_deps.so", code)
+    old = next(toolchain("gcc-7.5").glob("*-linux-gnu/**/libstdc++.so.6.0.2[0-8]"))
+    shutil.copy(old, machine.write("old/libstdc++.so.6"))
+    machine.env["LD_LIBRARY_PATH"] = machine.root / "old"
+    machine.assert_cured("loader.libstdcxx-too-old")
+
+
 def test_too_little_address_space(machine):
     machine.library(machine.site / "torch/lib/libtorch_global_deps.so", "char large[9L << 30];")
     machine.wrapper, limit = ["env"], "ulimit -S -v 8000000"
