@@ -68,6 +68,9 @@ def plan(toolchain: Toolchain, archs: Sequence[str], sources: Mapping[str, bytes
     numbers = [arch.removeprefix("sm_") for arch in archs]
     portable_code = [f"-gencode=arch=compute_{n},code=[sm_{n},compute_{n}]" for n in numbers]
     flags = [*_COMPILE_FLAGS, *(["-DMOECORE_SM90=1"] if hopper else [])]
+    if toolchain.include_dir:
+        # Only between system headers does nvcc let pass the declarations in which a toolkit and a newer glibc differ.
+        flags += ["-isystem", f"{TOOLKIT_LINK}/{toolchain.include_dir}"]
     units = []
     for name in sorted(name for name in sources if name.endswith(".cu")):
         if not name.startswith(_HOPPER_FOLDER):

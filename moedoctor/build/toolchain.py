@@ -42,9 +42,12 @@ class Toolchain:
     @cached_property
     def runtime_dir(self) -> str | None:
         """Where libcudart_static.a is, relative to the root; None if it is left to the linker, as on Debian."""
-        target = "sbsa" if platform.machine() == "aarch64" else platform.machine()
-        folders = (f"targets/{target}-linux/lib", f"targets/{platform.machine()}-linux/lib", "lib64", "lib")
-        return next((folder for folder in folders if (self.root / folder / "libcudart_static.a").is_file()), None)
+        return self._folder_with("libcudart_static.a", "lib64", "lib")
+
+    @cached_property
+    def include_dir(self) -> str | None:
+        """Where the headers are, relative to the root; None if they lie among the system's, as on Debian."""
+        return None if self._folder_with("stdlib.h", "include") else self._folder_with("cuda_runtime.h", "include")
 
     @cached_property
     def parts(self) -> dict[str, Path]:
@@ -58,6 +61,11 @@ class Toolchain:
         if self.runtime_dir:
             found["libcudart_static.a"] = self.root / self.runtime_dir / "libcudart_static.a"
         return {name: path for name, path in found.items() if path.is_absolute() and path.is_file()}
+
+    def _folder_with(self, file: str, *names: str) -> str | None:
+        targets = ("sbsa", "aarch64") if platform.machine() == "aarch64" else (platform.machine(),)
+        folders = (*(f"targets/{target}-linux/{names[-1]}" for target in targets), *names)
+        return next((folder for folder in folders if (self.root / folder / file).is_file()), None)
 
     def _ask_compiler(self, option: str) -> str:
         return process.run([self.cxx, option], env=tool_environment()).stdout.strip()

@@ -4,6 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
+
+from moedoctor.build import compiling
+from moedoctor.build.toolchain import Toolchain
+from moedoctor.build.workspace import Workspace
 
 ROUTINE = {"driver.missing", "driver.no-gpu", "build.out-of-memory", "nccl.headers-missing", "toolkit.torch-mismatch"}
 # As in torch 1.13, whose table has the last gcc that it takes. Later ones have the first that is refused.
@@ -73,6 +78,12 @@ def test_a_real_glibc_that_is_too_new_for_a_real_toolkit(machine, toolchain):
     gcc = next(toolchain("gcc-11").glob("bin/*-conda-linux-gnu-gcc"))
     machine.env["CC"] = machine.script("bin/gcc", f'exec {gcc} --sysroot={headers.parents[1]} {flags} "$@"')
     assert "cospi" in machine.assert_cured("toolkit.glibc-conflict").text("toolkit.glibc-conflict")
+    # moecore's own kernels need no such fix.
+    cxx = gcc.with_name(gcc.name.replace("gcc", "g++"))
+    script = f'case "$*" in *-shared*) exec {cxx} "$@";; esac\nexec {cxx} --sysroot={headers.parents[1]} {flags} "$@"'
+    pair = Toolchain(prefix / "bin/nvcc", Version("12.0"), machine.script("bin/g++", script), "gcc", Version("11"))
+    with Workspace(machine.root / "store") as workspace:
+        assert compiling.trial(pair, ["sm_80"], workspace) is None
 
 
 def test_condas_compiler_with_debians_python(machine, toolchain):
