@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 import re
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from moedoctor.probes.preprocessor import Truth, both, evaluate, negation
+from moedoctor.probes.script_strings import composed_strings
 
 _OTHER_PLATFORM = re.compile(r"(?i)(^|_)(rocm|hip|windows|darwin|macos|npu|xpu|musa)(_|$)")
 _ROLES = {
@@ -54,7 +54,7 @@ def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
         tree = ast.parse(source)
     switches: dict[str, Any] = {}
     doubtful: set[int] = set()
-    loop_values = _loop_values(tree)
+    composed = composed_strings(tree)
 
     def leaf(node: ast.expr) -> Any:
         match node:
@@ -85,8 +85,8 @@ def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
                 yield Literal(
                     text, node.lineno, state is True, role, group or id(node), fallback, id(node) not in doubtful
                 )
-            case ast.JoinedStr() if id(node) in loop_values:
-                for text in loop_values[id(node)]:
+            case ast.expr() if id(node) in composed:
+                for text in composed[id(node)]:
                     is_likely = id(node) not in doubtful
                     yield Literal(text, node.lineno, state is True, role, group or id(node), fallback, is_likely)
                 return
@@ -136,49 +136,6 @@ def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
                 yield from walk(child, truth, own_roles.get(child, role), group, fallback)
 
     return list(walk(tree, True, None, 0, False))
-
-
-def _loop_values(tree: ast.AST) -> dict[int, list[str]]:
-    """For each f-string that a loop over plain constants fills in, as in f"sm_{number}", all that it becomes."""
-    assigned = {
-        node.targets[0].id: node.value
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
-    }
-    mentions = Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
-    texts: dict[int, list[str]] = {}
-    for loop in ast.walk(tree):
-        match loop:
-            case (
-                ast.For(target=ast.Name(id=name), iter=source)
-                | ast.ListComp(generators=[ast.comprehension(target=ast.Name(id=name), iter=source, ifs=[])])
-            ):
-                # A list that is named anywhere else may be changed there.
-                if isinstance(source, ast.Name) and mentions[source.id] == 2:
-                    source = assigned.get(source.id, source)
-                values = [getattr(each, "value", None) for each in getattr(source, "elts", [None])]
-                inside = list(ast.walk(loop))
-                stores = [each for each in inside if isinstance(getattr(each, "ctx", None), ast.Store)]
-                is_plain = not any(isinstance(each, ast.If | ast.IfExp) for each in inside)
-                is_plain &= [getattr(each, "id", None) for each in stores].count(name) == 1
-                if is_plain and all(isinstance(value, int | str) for value in values):
-                    strings = (each for each in inside if isinstance(each, ast.JoinedStr))
-                    texts |= {id(each): found for each in strings if (found := _filled(each, name, values))}
-    return texts
-
-
-def _filled(string: ast.JoinedStr, name: str, values: list[Any]) -> list[str]:
-    """Empty if it holds anything but that name."""
-    pieces: list[str | None] = []
-    for part in string.values:
-        match part:
-            case ast.Constant(value=str(text)):
-                pieces.append(text)
-            case ast.FormattedValue(value=ast.Name(id=used), conversion=-1, format_spec=None) if used == name:
-                pieces.append(None)
-            case _:
-                return []
-    return ["".join(str(value) if piece is None else piece for piece in pieces) for value in values]
 
 
 def _role(name: str) -> str | None:

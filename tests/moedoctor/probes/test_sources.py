@@ -71,6 +71,7 @@ def test_what_depends_on_a_look_at_the_machine_is_not_certain(write, tmp_path):
     [
         ("for n in (70, 80): flags += ['-gencode', f'arch=compute_{n},code=sm_{n}']", ["sm_70", "sm_80"]),
         ("ARCHS = ['90a']\nflags = [f'-gencode=arch=compute_{n},code=sm_{n}' for n in ARCHS]", ["sm_90a"]),
+        ("for n in (70, 80): flags += ['-gencode=arch=compute_%d,code=sm_%d' % (n, n)]", ["sm_70", "sm_80"]),
         ("ARCHS = [70]\nARCHS.pop()\nflags = [f'-gencode=arch=compute_{n},code=sm_{n}' for n in ARCHS]", []),
         ("for n in (70, 80):\n if old(n): continue\n flags += [f'-gencode=arch=compute_{n},code=sm_{n}']", []),
         ("for n in (7, 8):\n n *= 10\n flags += [f'-gencode=arch=compute_{n},code=sm_{n}']", []),
@@ -79,6 +80,21 @@ def test_what_depends_on_a_look_at_the_machine_is_not_certain(write, tmp_path):
 )
 def test_architectures_that_a_loop_spells_out(script, archs, write):
     assert [use.name for use in scan_sources(write("setup.py", script).parent).archs if use.certain] == archs
+
+
+@pytest.mark.parametrize("flag", ["f'-std=c++{S}'", "'-std=c++' + S", "'-std=c++%s' % S", "'-std=c++{}'.format(S)"])
+@pytest.mark.parametrize(
+    ("start", "standards"),
+    [
+        ("S = '14'", ["14"]),
+        ("S = '14'\nif is_new(): S = '20'", []),
+        ("S = '14'\nfrom settings import S", []),
+        ("S = standard()", []),
+    ],
+)
+def test_a_flag_that_is_put_together_from_a_constant(flag, start, standards, write):
+    root = write("setup.py", f"{start}\nCppExtension('a', ['a.cpp'], extra_compile_args=[{flag}])").parent
+    assert [use.name for use in scan_sources(root).standards] == standards
 
 
 @pytest.mark.parametrize(("kind", "standards"), [("CppExtension", ["14"]), ("Extension", [])])
