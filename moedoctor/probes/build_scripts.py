@@ -23,6 +23,7 @@ _ROLES = {
     "nvcc_flag": re.compile(r"nvcc"),
 }
 _WHOLE_NAMES = ("library", "source", "arch_list")
+_FOLDER_FLAGS = {"-I": "include_dir", "-L": "library_dir"}
 _LOOKS = (ast.Call, ast.Compare)
 _PLATFORM = {"platform": "linux", "system": "Linux", "name": "posix"}
 
@@ -34,7 +35,8 @@ class Literal:
     certain: bool
     """False below a condition that cannot be decided."""
     role: str | None = None
-    """What the list that it goes into is named for: one of the keys of `_ROLES`."""
+    """What the list that it goes into is named for: one of the keys of `_ROLES`. With "computed_" before a folder's
+    role, the text is the name of a value from which the script works out such a folder."""
     group: int = 0
     """The same for the items of one list."""
     is_fallback: bool = False
@@ -42,6 +44,8 @@ class Literal:
     is_likely: bool = True
     """Certain, or below plain switches such as `if use_cuda`, which are taken to be on. A look at the machine or at
     the command line may go either way."""
+    is_whole: bool = True
+    """False if the script joins to it a value that is not known."""
 
 
 def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
@@ -54,6 +58,8 @@ def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
         tree = ast.parse(source)
     switches: dict[str, Any] = {}
     doubtful: set[int] = set()
+    joins = (node for node in ast.walk(tree) if isinstance(node, ast.JoinedStr | ast.BinOp))
+    fragments = {part for node in joins for part in ast.iter_child_nodes(node)}
     composed = composed_strings(tree)
 
     def leaf(node: ast.expr) -> Any:
@@ -82,9 +88,10 @@ def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
         own_roles: dict[ast.AST, str | None] = {}
         match node:
             case ast.Constant(value=str(text)):
-                yield Literal(
-                    text, node.lineno, state is True, role, group or id(node), fallback, id(node) not in doubtful
-                )
+                is_likely, is_whole = id(node) not in doubtful, node not in fragments
+                yield Literal(text, node.lineno, state is True, role, group or id(node), fallback, is_likely, is_whole)
+            case ast.Name(id=name, ctx=ast.Load()) | ast.Attribute(attr=name) if role in _FOLDER_FLAGS.values():
+                yield Literal(name, node.lineno, False, f"computed_{role}")
             case ast.expr() if id(node) in composed:
                 for text in composed[id(node)]:
                     is_likely = id(node) not in doubtful
@@ -120,6 +127,11 @@ def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
                 fallback = fallback or ast.unparse(function).endswith((".get", "getenv", "exists", "isdir", "isfile"))
             case ast.BoolOp():
                 fallback = True
+            case (
+                ast.JoinedStr(values=[ast.Constant(value=str(start)), *_])
+                | ast.BinOp(left=ast.Constant(value=str(start)))
+            ) if start[:2] in _FOLDER_FLAGS:
+                role = _FOLDER_FLAGS[start[:2]]
             case ast.JoinedStr() | ast.BinOp(op=ast.Mod()) | ast.Subscript() | ast.Dict() if role in _WHOLE_NAMES:
                 role = None
             case ast.Dict() if not any(getattr(key, "value", None) == "nvcc" for key in node.keys):

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+# These reach torch through C, so neither its C++ standard nor its string ABI binds their users.
+STABLE_TORCH_HEADERS = ("torch/csrc/stable/", "torch/headeronly/", "torch/csrc/inductor/aoti_torch/c/")
+
 
 @dataclass(frozen=True)
 class Use:
@@ -55,6 +58,10 @@ class Needs:
     @property
     def has_kernels(self) -> bool:
         return any(unit.suffix == ".cu" for unit in self.units)
+
+    @property
+    def uses_torchs_cxx(self) -> bool:
+        return any(not use.name.startswith(STABLE_TORCH_HEADERS) for use in self.torch_headers)
 
     @property
     def uses_cuda(self) -> bool:

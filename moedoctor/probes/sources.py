@@ -17,7 +17,7 @@ from moedoctor.probes.build_files.words import UNKNOWN, Command, Word
 from moedoctor.probes.build_scripts import Literal, read_literals
 from moedoctor.probes.cpp_extension import header_folder
 from moedoctor.probes.files import read_source, read_text, real
-from moedoctor.probes.needs import Needs, Use
+from moedoctor.probes.needs import STABLE_TORCH_HEADERS, Needs, Use
 from moedoctor.probes.preprocessor import Macros, live_lines, nccl_code
 from moedoctor.probes.source_tree import UNITS, SourceTree
 
@@ -88,6 +88,7 @@ class _Scan:
         self.tree = SourceTree(root)
         self.uses: dict[str, dict[str, Use]] = defaultdict(dict)
         self.folders: dict[str, list[Path]] = defaultdict(list)
+        self.located: dict[str, set[str]] = defaultdict(set)
         self.named_units: dict[Path, bool] = {}
         self.units: list[Path] = []
         self.seen: set[tuple[Path, bool]] = set()
@@ -203,15 +204,17 @@ class _Scan:
 
     def _read_flag(self, literal: Literal, script: Path, where: str) -> None:
         text = literal.text
-        if literal.role == "library" and re.fullmatch(r"[\w.+-]+", text):
+        if literal.role in ("computed_include_dir", "computed_library_dir"):
+            self.located[literal.role].update(re.findall("[a-z]+", text.lower()))
+        elif literal.role == "library" and re.fullmatch(r"[\w.+-]+", text):
             self.note("library", text, where, literal.is_likely)
-        elif re.fullmatch(r"-l[\w.+:-]+", text) and not re.fullmatch("-l(ineinfo|ine-info|to.*)", text):
+        elif literal.is_whole and re.fullmatch(r"-l(?!(ineinfo|ine-info|to.*)$)[\w.+:-]+", text):
             self.note("library", text[2:], where, literal.is_likely)
         elif literal.role in ("include_dir", "library_dir") or re.match("-[IL].", text):
             kind = literal.role if literal.role in ("include_dir", "library_dir") else text[:2]
-            self.folders["include" if kind in ("include_dir", "-I") else "lib"].append(
-                script.parent / re.sub("^-[IL]", "", text)
-            )
+            # What comes before a part such as "/include" is most often the script's own folder.
+            folder = re.sub("^-[IL]" if literal.is_whole else "^(-[IL]|/)", "", text)
+            self.folders["include" if kind in ("include_dir", "-I") else "lib"].append(script.parent / folder)
         elif literal.role == "macro" and text.isidentifier() and literal.is_likely:
             self.macros.setdefault(text, 1)
         elif literal.is_likely and (definition := re.fullmatch(r"-D(\w+)(?:=([0-9]{1,9}))?", text)):
@@ -257,7 +260,7 @@ class _Scan:
             self.standards += self.nvcc_standards
         for units, standards, abi_flags in self.flags_for_torch:
             if self.torch_users.intersection(units):
-                self.standards += [use for use in standards if use not in self.standards]
+                self.standards += standards
                 for use in abi_flags:
                     self.note("abi", use.name, use.where, use.certain)
 
@@ -281,7 +284,8 @@ class _Scan:
                     self.note("submodule_header", name, where, certain)
                 elif TORCH_HEADER.fullmatch(name):
                     self.note("torch_header", name, where, certain)
-                    self.torch_users |= {path} if certain == reached else set()
+                    if certain == reached and not name.startswith(STABLE_TORCH_HEADERS):
+                        self.torch_users.add(path)
                     self._follow_torch(name, f"{where}, through {name}", certain)
                 elif CUDA_HEADER.fullmatch(name) and ("<" in line or not name.startswith("cuda/")):
                     self.note("cuda_header", name, where, certain)
@@ -317,14 +321,22 @@ class _Scan:
         def listed(kind: str, without: Iterable[str] = ()) -> tuple[Use, ...]:
             return tuple(use for name, use in self.uses[kind].items() if name not in without)
 
+        def unless_located(kind: str, role: str) -> tuple[Use, ...]:
+            """A script that works out a folder from `nccl_root` may well find NCCL there. CUDA_HOME is known."""
+            products = tuple(word for word in self.located[role] if len(word) > 3 and not word.startswith("cuda"))
+            return tuple(
+                replace(use, certain=False) if use.name.removeprefix(":lib").startswith(products) else use
+                for use in listed(kind)
+            )
+
         always = {path.suffix for path, is_likely in self.named_units.items() if is_likely}
         return Needs(
             units=tuple(self.units),
-            cuda_headers=listed("cuda_header"),
+            cuda_headers=unless_located("cuda_header", "computed_include_dir"),
             torch_headers=listed("torch_header"),
-            libraries=listed("library"),
+            libraries=unless_located("library", "computed_library_dir"),
             features=listed("feature", without=self.defined_here),
-            standards=tuple(self.standards),
+            standards=tuple(dict.fromkeys(self.standards)),
             abi_flags=listed("abi"),
             cuda_paths=listed("cuda_path"),
             include_dirs=_existing(self.folders["include"]),

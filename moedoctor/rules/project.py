@@ -21,6 +21,7 @@ from moedoctor.rules.installation import stale_build
 from moedoctor.rules.toolkit import switch_toolkit
 
 _LARGE_PROJECT = 20
+_MAY_NOT_MATTER = "The build may leave that part out, or look in a folder that it works out when it runs."
 _ROOT_VARIABLE = re.compile(r"CUDA_?(TOOLKIT_|INSTALL_)?(HOME|PATH|ROOT|DIR|ROOT_DIR)?")
 _IN_CODE = re.compile(r".*\.(c|cc|cpp|cxx|cu|h|hpp|hxx|cuh|inl|inc):")
 _FEATURES = {f"{feature.product} {feature.title}": feature for feature in FEATURES}
@@ -96,7 +97,8 @@ def _headers(facts: Facts, project: Project) -> Iterator[Finding]:
     for certain in (True, False):
         places = {use.name: use.where for use in uses if use.certain == certain}
         wanted = {name: absent[name] for name in places}
-        yield from libraries.missing_headers(facts, wanted, "error" if certain else "warning", places)
+        notes = () if certain else (_MAY_NOT_MATTER,)
+        yield from libraries.missing_headers(facts, wanted, "error" if certain else "warning", places, *notes)
 
 
 def _unmet_features(facts: Facts, project: Project) -> Iterator[tuple[Use, Version]]:
@@ -144,13 +146,15 @@ def _libraries(facts: Facts, project: Project) -> Iterator[Finding]:
         if not found.path and (libraries.toolkit_is_settled(facts) if is_cudas else use.certain):
             # A large project often builds or locates other libraries in ways that cannot be read.
             severity: Severity = _severity(use) if is_cudas or len(project.needs.units) < _LARGE_PROJECT else "warning"
-            yield libraries.missing_library(facts, use.name, found, severity, f"{use.where} asks for it.")
+            why = f"{use.where} asks for it." + ("" if severity == "error" else f" {_MAY_NOT_MATTER}")
+            yield libraries.missing_library(facts, use.name, found, severity, why)
 
 
 def _flags(facts: Facts, project: Project) -> Iterator[Finding]:
-    torch, abi = facts.torch, facts.torch_cxx11_abi
+    if not project.needs.uses_torchs_cxx:
+        return
+    torch, abi, standards = facts.torch, facts.torch_cxx11_abi, project.needs.standards
     oldest = torch.cpp_extension.oldest_standard if torch and torch.cpp_extension else None
-    standards = project.needs.standards if project.needs.torch_headers else ()
     too_old = [use for use in standards if oldest and int(use.name) < oldest]
     # A script that chooses between standards is taken to choose well.
     if too_old and (_severity(*too_old) == "error" or len(too_old) == len(standards)):

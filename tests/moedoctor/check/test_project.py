@@ -167,6 +167,14 @@ def test_nvccs_standard_binds_only_kernels_that_include_torch(code, errors, mach
     assert not machine.check(*arguments).errors
 
 
+def test_the_stable_abi_binds_no_flag(machine, project):
+    arguments = project(flags="['-std=c++14', '-D_GLIBCXX_USE_CXX11_ABI=0']")
+    assert machine.check(*arguments).errors == ["compiler.cxx-standard", "abi.cxx11-mismatch"]
+    machine.write(machine.site / "torch/include/torch/csrc/stable/tensor.h")
+    machine.write("project/src/ext.cpp", "#include <torch/csrc/stable/tensor.h>")
+    assert not machine.check(*arguments).errors
+
+
 def test_a_header_that_torchs_own_headers_need(machine, project, toolkit):
     require_absent(machine, "cusparse.h")
     wheel = f"cu{toolkit.version.major}" if toolkit.version.major > 12 else "cusparse"

@@ -97,6 +97,33 @@ def test_a_flag_that_is_put_together_from_a_constant(flag, start, standards, wri
     assert [use.name for use in scan_sources(root).standards] == standards
 
 
+@pytest.mark.parametrize(
+    ("arguments", "certain"),
+    [
+        ("include_dirs=[f'{nccl_root}/include']", (False, True)),
+        ("library_dirs=[os.path.join(paths.NCCL_HOME, 'lib')]", (True, False)),
+        ("extra_compile_args=['-I' + find_nccl(), f'-L{nccl}/lib']", (False, False)),
+        ("include_dirs=[f'{here}/include', CUDA_HOME], library_dirs=[cudnn_root]", (True, True)),
+    ],
+)
+def test_a_script_may_find_a_library_whose_folder_it_works_out(arguments, certain, write):
+    write("a.cpp", "#include <nccl.h>\n#include <cuda.h>")
+    needs = scan_sources(write("setup.py", f"CUDAExtension('a', ['a.cpp'], libraries=['nccl'], {arguments})").parent)
+    nccl, cuda = needs.cuda_headers
+    assert (nccl.certain, needs.libraries[0].certain) == certain and cuda.certain
+
+
+def test_a_folder_below_one_that_is_worked_out_is_sought_beside_the_script(write):
+    root = write("lib/libown.a").parents[1]
+    write("setup.py", "CUDAExtension('a', ['a.cpp'], library_dirs=[f'{here}/lib'])")
+    assert scan_sources(root).lib_dirs == (root / "lib",)
+
+
+def test_a_part_of_a_word_is_no_library(write):
+    script = "flags = [f'-l:{name}', '-lpython' + version, f'{wheel}-linux.whl', '-l:libz.so.1'] + ['-lm']"
+    assert [use.name for use in scan_sources(write("setup.py", script).parent).libraries] == [":libz.so.1", "m"]
+
+
 @pytest.mark.parametrize(("kind", "standards"), [("CppExtension", ["14"]), ("Extension", [])])
 def test_only_a_package_that_is_built_with_torch_needs_its_standard(kind, standards, write):
     root = write("setup.py", f"{kind}('a', ['a.cpp'], extra_compile_args=['-std=c++14'])").parent
