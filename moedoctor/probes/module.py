@@ -14,6 +14,7 @@ from packaging.version import Version
 from moedoctor.catalog.packages import compiled_names
 from moedoctor.probes.binary import Binary, inspect_binary, with_other_undefined
 from moedoctor.probes.distribution import Distribution, find_distribution, lost_source, owner
+from moedoctor.probes.elf import BadElf, read_symbols
 from moedoctor.probes.files import matching, read_text
 from moedoctor.probes.loader import Loader
 from moedoctor.probes.module_import import ModuleImport, import_module, known_entry
@@ -188,7 +189,13 @@ def _stem(path: Path) -> Path:
 
 def _suits(path: Path, python: Python) -> bool:
     tag = re.search(r"\.(cpython|pypy)[^.]*\.so$", path.name)
-    return not tag or tag[0] in python.extension_suffixes
+    if not tag or tag[0] in python.extension_suffixes:
+        return True
+    # A library of operators, which is loaded by its path, keeps the name that its builder's Python gave it.
+    try:
+        return not any(symbol.startswith("PyInit_") for symbol in read_symbols(path).defined)
+    except BadElf:
+        return False
 
 
 def _off_the_path(package: str, python: Python) -> Iterator[Path]:

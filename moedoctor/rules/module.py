@@ -88,7 +88,10 @@ def _not_built(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Finding]:
     needed = attempt.missing_module if attempt else None
     if module.other_python:
         # A package that imports without them may carry files for many Pythons on purpose.
-        matters = not module.copies or not attempt or attempt.error or sought
+        stems = {path.name.partition(".")[0] for path in module.other_python}
+        is_missed = any(name.rpartition(".")[2] in stems for name in (*sought, *compiled, module.name))
+        has_others = any(binary.is_extension for binary in module.binaries)
+        matters = not module.copies or is_missed or (not has_others and (not attempt or attempt.error))
         summary = f"{module.package} is compiled for another Python than {python.version}"
         evidence = (some([str(path) for path in module.other_python]),)
         yield Finding("extension.not-built", "error" if matters else "warning", summary, evidence, (rebuild,))

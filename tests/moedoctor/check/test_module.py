@@ -355,6 +355,22 @@ def test_compiled_for_another_python(machine, package):
     assert_cured_by_a_rebuild(machine)
 
 
+def test_a_file_for_another_python_that_the_package_does_not_miss(machine):
+    optional = "try:\n    import optional\nexcept ImportError:\n    pass\n"
+    machine.write(machine.site / "pkg/__init__.py", optional)
+    operators = machine.library(machine.site / "pkg/ops.cpython-36m-x86_64-linux-gnu.so")
+    assert "extension.not-built" not in machine.check("--quick", "--module", "pkg").ids
+    machine.extension("pkg/_C").rename(operators.with_name(operators.name.replace("ops", "_C")))
+    assert machine.check("--module", "pkg")["extension.not-built"]["severity"] == "warning"
+    machine.extension("pkg/_other", needing(machine, "libfoo.so.1"))
+    machine.write(machine.site / "pkg/__init__.py", "import torch\nfrom . import _other")
+    for mode in ([], ["--quick"]):
+        assert machine.check(*mode, "--module", "pkg").errors == ["loader.library-missing"]
+    machine.extension("pkg/_other")
+    machine.write(machine.site / "pkg/__init__.py", HIDES)
+    assert machine.check("--module", "pkg").errors == ["extension.not-built"]
+
+
 def test_a_module_that_was_built_under_another_name(machine, package):
     machine.extension("pkg/other").rename(machine.site / f"pkg/_C{machine.suffix}")
     assert machine.check("--module", "pkg").errors == ["extension.not-built"]
