@@ -164,16 +164,17 @@ def lacks_only_foreign_libraries(binary: Binary, own: Sequence[str]) -> bool:
 def _all_missing(
     facts: Facts, binary: Binary, missing: Sequence[Library], rebuild: Fix, spares: Mapping[str, Path]
 ) -> Iterator[Finding]:
-    """The libraries of other software, such as FFmpeg's, are absent together and have one cure."""
-    foreign = [each for each in missing if each.name not in spares and not _KNOWN_LIBRARY.match(each.name)]
-    yield from (
-        _missing(facts, binary, each, rebuild, spares.get(each.name)) for each in missing if each not in foreign
-    )
-    if foreign:
-        names = some([each.name for each in foreign], 3)
-        found = _missing(facts, binary, foreign[0], rebuild, None)
+    """The libraries of one CUDA, or of other software such as FFmpeg, are absent together and have one cure."""
+    groups: dict[object, list[Library]] = {}
+    for each in missing:
+        known = _KNOWN_LIBRARY.match(each.name) and (cuda_major(each.name) or each.name)
+        groups.setdefault(each.name if each.name in spares else known, []).append(each)
+    for key in sorted(groups, key=lambda each: each is None):
+        first, names = groups[key][0], some([each.name for each in groups[key]], 3)
+        found = _missing(facts, binary, first, rebuild, spares.get(first.name))
         install = Fix(f"Install the package that has {names}, or add its folder to LD_LIBRARY_PATH.")
-        yield replace(found, summary=found.summary.replace(foreign[0].name, names), fixes=(install, rebuild))
+        fixes = found.fixes if key else (install, rebuild)
+        yield replace(found, summary=found.summary.replace(first.name, names), fixes=fixes)
 
 
 def _missing(facts: Facts, binary: Binary, library: Library, rebuild: Fix, spare: Path | None) -> Finding:

@@ -46,7 +46,11 @@ def findings_for(facts: Facts, module: Module) -> list[Finding]:
     found = [*_not_built(facts, module, rebuild), *_compiled_files(facts, module, rebuild)]
     if failure := import_failure(facts, module, rebuild):
         cause = next((each for each in found if each.severity == "error"), None)
-        if cause and failure.id != "probe.failed":
+        # An import that stops at an absent dependency may never have reached a compiled file.
+        stopped_early = failure.id == "python.dependency-missing" and module.imported and not module.imported.failures
+        if cause and stopped_early and cause.id != "extension.not-built":
+            found.insert(0, failure)
+        elif cause and failure.id != "probe.failed":
             found[found.index(cause)] = replace(cause, consequences=(*cause.consequences, failure))
         else:
             found.append(failure)

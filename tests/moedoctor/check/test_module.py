@@ -139,6 +139,19 @@ def test_the_libraries_of_other_software_are_one_finding(machine, package):
     assert not machine.check("--module", "pkg", before=f"export LD_LIBRARY_PATH={machine.root}/gone").errors
 
 
+def test_the_libraries_of_another_cuda_are_one_finding(machine, package):
+    machine.extension("pkg/_C", *(needing(machine, name) for name in ("libcublas.so.11", "libcudart.so.11.0")))
+    (finding,) = [each for each in machine.check("--module", "pkg").findings if each["severity"] == "error"]
+    assert "needs libcublas.so.11, libcudart.so.11.0" in finding["summary"]
+    assert_cured_by_a_rebuild(machine)
+
+
+def test_an_absent_dependency_does_not_follow_from_a_file_that_was_never_reached(machine):
+    machine.write(machine.site / "pkg/__init__.py", "import torch, absent\nfrom . import _C")
+    machine.extension("pkg/_C", needing(machine, "libcudart.so.11.0"))
+    assert machine.check("--module", "pkg").errors == ["python.dependency-missing", "loader.library-missing"]
+
+
 def test_a_library_that_was_left_in_the_sources(machine, package):
     path = machine.extension("pkg/_C", needing(machine, "libhelper.so", "source/pkg/lib"))
     machine.installed_from_source("pkg", ["pkg/__init__.py", f"pkg/{path.name}"])
