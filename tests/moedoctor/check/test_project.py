@@ -244,7 +244,7 @@ def test_a_flag_that_torch_takes_for_an_architecture(flags, is_named, machine, p
     if not added:
         assert "build.no-arch" not in machine.check(*arguments, before="unset TORCH_CUDA_ARCH_LIST").ids
     machine.write("project/setup.py", setup % [*flags, "-gencode=arch=compute_80,code=sm_80"])
-    assert "arch.not-in-binary" not in machine.check(*arguments).ids
+    assert "arch.not-in-binary" not in machine.check(*arguments, "--arch", "8.0").ids
 
 
 def test_a_call_newer_than_nccl(machine, project):
