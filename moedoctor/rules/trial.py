@@ -95,11 +95,14 @@ def _explain(facts: Facts, trial: ExtensionTrial) -> Finding:
 
 
 def _hang(facts: Facts, trial: ExtensionTrial) -> Finding:
+    tools = facts.extension_tools
     fixes: tuple[Fix, ...] = ()
     if trial.failed_step == "nvcc":
-        fixes = toolkit.switch_toolkit(facts)
+        # nvcc may be waiting for its host compiler, which is the first suspect where a variable chose it.
+        hosts, toolkits = compiler.switch_compiler(facts, avoid=tools.nvcc_host.compiler), toolkit.switch_toolkit(facts)
+        fixes = (*hosts, *toolkits) if tools.nvcc_host.variable else (*toolkits, *hosts)
     elif trial.failed_step != "load":
-        fixes = compiler.switch_compiler(facts, avoid=facts.extension_tools.cxx.compiler)
+        fixes = compiler.switch_compiler(facts, avoid=tools.cxx.compiler)
     fixes += (Fix("If the tools lie on a slow network disk, check again: a second read is quicker."),)
     summary = f"A trial extension hangs in {_STEPS[trial.failed_step or '']}"
     return Finding("probe.failed", "error", summary, (trial.output,), fixes)

@@ -225,9 +225,21 @@ def test_a_ninja_in_a_venv_that_is_not_activated(machine):
     machine.assert_cured("ninja.missing", "--quick")
 
 
-def test_a_compiler_that_hangs_only_on_real_code(machine, monkeypatch):
+@pytest.mark.parametrize(("variable", "program", "source"), [("CXX", "g++", "host.cpp"), ("CC", "gcc", "kernel.cu")])
+def test_a_compiler_that_hangs_only_on_real_code(variable, program, source, machine, monkeypatch):
     monkeypatch.setattr(trial, "TRIAL_TIMEOUT", 8)
-    machine.env["CXX"] = machine.script("bin/c++", 'case "$*" in *host.cpp*) sleep 600;; esac\nexec g++ "$@"')
+    body = f'case "$*" in *{source}*) sleep 600;; esac\nexec {program} "$@"'
+    machine.env[variable] = machine.script(f"bin/{program}", body)
+    machine.assert_cured("probe.failed")
+
+
+def test_a_part_of_nvcc_that_hangs(machine, toolkit, monkeypatch):
+    monkeypatch.setattr(trial, "TRIAL_TIMEOUT", 8)
+    machine.env |= {"CUDA_HOME": machine.root / "cuda", "CUDA_ROOT": toolkit.root}
+    shutil.copy(toolkit.nvcc, machine.script("cuda/bin/ptxas", "sleep 600").parent)
+    for path in (*toolkit.root.iterdir(), *toolkit.nvcc.parent.iterdir()):
+        if not (copy := machine.root / "cuda" / path.relative_to(toolkit.root)).exists():
+            copy.symlink_to(path)
     machine.assert_cured("probe.failed")
 
 
