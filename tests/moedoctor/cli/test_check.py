@@ -74,6 +74,13 @@ def test_the_text_is_plain_and_shows_paths_as_they_are(env, tmp_path):
     assert "?    building its kernels" in done.stdout and "\x1b" not in done.stdout
 
 
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_gets_colour_unless_it_asks_for_none(no_color, env, tmp_path):
+    variables = {**env, "TERM": "xterm", "FORCE_COLOR": "1", "NO_COLOR": no_color}
+    text = subprocess.run([*CHECK, "--quick"], env=variables, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "What works" in text and ("\x1b" in text) == (not no_color)
+
+
 def test_a_store_that_cannot_be_written_stops_only_the_build(check):
     works = check(MOECORE_HOME=f"{os.devnull}/store")["works"]
     assert works["moecore_on_cpu"]["ok"] and "cannot be written" in works["build_kernels"]["reason"]
