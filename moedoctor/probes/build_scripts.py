@@ -86,15 +86,15 @@ def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
     def walk(node: ast.AST, state: Truth, role: str | None, group: int, fallback: bool) -> Iterator[Literal]:
         children: list[tuple[Any, Truth]] = [(child, state) for child in ast.iter_child_nodes(node)]
         own_roles: dict[ast.AST, str | None] = {}
+        is_likely = id(node) not in doubtful
         match node:
             case ast.Constant(value=str(text)):
-                is_likely, is_whole = id(node) not in doubtful, node not in fragments
+                is_whole = node not in fragments
                 yield Literal(text, node.lineno, state is True, role, group or id(node), fallback, is_likely, is_whole)
             case ast.Name(id=name, ctx=ast.Load()) | ast.Attribute(attr=name) if role in _FOLDER_FLAGS.values():
                 yield Literal(name, node.lineno, False, f"computed_{role}")
             case ast.expr() if id(node) in composed:
                 for text in composed[id(node)]:
-                    is_likely = id(node) not in doubtful
                     yield Literal(text, node.lineno, state is True, role, group or id(node), fallback, is_likely)
                 return
             case ast.Expr(value=ast.Constant()) | ast.Raise() | ast.Assert() | ast.Compare():

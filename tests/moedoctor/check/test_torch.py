@@ -75,15 +75,26 @@ def test_a_dependency_of_torchs_that_is_too_old(machine):
     machine.assert_cured("python.dependency-missing")
 
 
-def test_another_nccl_wheel_overwrote_torchs(machine):
-    path, code = machine.site / "nvidia/nccl/lib/libnccl.so.2", 'extern "C" void ncclNewer()'
-    machine.library(path, code + "{}", "-Wl,-soname,libnccl.so.2")
+def overwrite_a_wheel_of_torchs(machine, wheel, version, library, function):
+    """Its library then lacks a function that torch calls."""
+    path, code = machine.site / "nvidia" / library, f'extern "C" void {function}()'
+    machine.library(path, code + "{}", f"-Wl,-soname,{path.name}")
     needs = machine.site / "torch/lib/libtorch_global_deps.so"
-    machine.library(needs, code + "; auto use = ncclNewer;", path, f"-Wl,-rpath,{path.parent}")
-    machine.publish("nvidia_nccl_cu13", "2.30.7", path.relative_to(machine.site))
-    machine.publish_torch("nvidia-nccl-cu13==2.30.7")
-    machine.library(path, "", "-Wl,-soname,libnccl.so.2")
+    machine.library(needs, f"{code}; auto use = {function};", path, f"-Wl,-rpath,{path.parent}")
+    machine.publish(wheel.replace("-", "_"), version, path.relative_to(machine.site))
+    machine.publish_torch(f"{wheel}=={version}")
+    machine.library(path, "", f"-Wl,-soname,{path.name}")
+
+
+def test_another_nccl_wheel_overwrote_torchs(machine):
+    overwrite_a_wheel_of_torchs(machine, "nvidia-nccl-cu13", "2.30.7", "nccl/lib/libnccl.so.2", "ncclNewer")
     assert machine.assert_cured("nccl.version").command("nccl.version").endswith("nvidia-nccl-cu13==2.30.7")
+
+
+def test_cuda_wheels_of_two_releases(machine):
+    library = "nvjitlink/lib/libnvJitLink.so.12"
+    overwrite_a_wheel_of_torchs(machine, "nvidia-nvjitlink", "12.4", library, "__nvJitLinkNewer")
+    machine.assert_cured("loader.wrong-library")
 
 
 def test_a_library_of_torchs_that_is_cut_short(machine):
@@ -125,17 +136,6 @@ def test_a_builder_that_is_cut_short(machine):
     machine.publish_torch()
     edit(machine.site / "torch/utils/cpp_extension.py", "'-v']", "")
     machine.assert_cured("torch.import-failed")
-
-
-def test_cuda_wheels_of_two_releases(machine):
-    path, code = machine.site / "nvidia/nvjitlink/lib/libnvJitLink.so.12", 'extern "C" void __nvJitLinkNewer()'
-    machine.library(path, code + "{}", "-Wl,-soname,libnvJitLink.so.12")
-    needs = machine.site / "torch/lib/libtorch_global_deps.so"
-    machine.library(needs, code + "; auto use = __nvJitLinkNewer;", path, f"-Wl,-rpath,{path.parent}")
-    machine.publish("nvidia_nvjitlink", "12.4", path.relative_to(machine.site))
-    machine.publish_torch("nvidia-nvjitlink==12.4")
-    machine.library(path, "", "-Wl,-soname,libnvJitLink.so.12")
-    machine.assert_cured("loader.wrong-library")
 
 
 def test_a_torch_for_a_newer_libstdcxx_than_the_one_on_the_loaders_path(machine, toolchain):
