@@ -1,4 +1,4 @@
-// The private C interface. moecore/kernels/call.py packs MoecoreCall; change both, and the version, together.
+// The private C interface. moecore/backends/cuda/call.py packs MoecoreCall; change both, and the version, together.
 #pragma once
 
 #include <cstdint>

@@ -13,9 +13,9 @@ if tuple(int(part) for part in _torch.__version__.split(".")[:2]) < (2, 6):
     )
 
 from moecore.activations import Activation
+from moecore.backends.cuda import backend_info
 from moecore.balancing import aux_loss, expert_load, plot_load, update_bias
 from moecore.functional import experts
-from moecore.kernels import backend_info
 from moecore.layer import MoE
 from moecore.routing.score import CosineScorer
 

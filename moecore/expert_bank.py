@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from moecore.activations import Activation, RowFunction, activate, resolve
 from moecore.arguments import check_backend
+from moecore.backends.portable import sort_slots
 from moecore.functional import Backend, experts
-from moecore.portable import sort_slots
 from moecore.precision import accumulation_dtype
 
 

@@ -8,9 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from moecore import kernels, portable
 from moecore.activations import Activation, RowFunction, resolve
 from moecore.arguments import check_backend, check_dtypes, check_shapes, check_tensors
+from moecore.backends import cuda, portable
 from moecore.precision import autocast_dtype, autocast_to
 
 Backend = Literal["auto", "cuda", "torch"]
@@ -66,13 +66,13 @@ def experts(
     check_dtypes(x, expert_ids, weights, w_in, w_out, b_in, b_out)
 
     if backend == "cuda" or (backend == "auto" and x.is_cuda):
-        reason = kernels.why_not(x, w_out)
+        reason = cuda.why_not(x, w_out)
         if reason is None and w_in.shape[1] % 8:
             reason = f"the kernels need widths that are multiples of 8, and w_in has {w_in.shape[1]} rows an expert"
         if reason is None:
             if isinstance(activation, Activation):
-                return kernels.experts(x, expert_ids, weights, w_in, w_out, b_in, b_out, activation, interleaved)
-            return kernels.experts_unfused(x, expert_ids, weights, w_in, w_out, b_in, b_out, activation)
+                return cuda.experts(x, expert_ids, weights, w_in, w_out, b_in, b_out, activation, interleaved)
+            return cuda.experts_unfused(x, expert_ids, weights, w_in, w_out, b_in, b_out, activation)
         if backend == "cuda":
             raise RuntimeError(f"backend='cuda' cannot run: {reason}")
         _warn_once(reason)

@@ -58,7 +58,7 @@ def recorded_layer(path):
 @contextlib.contextmanager
 def counting_kernel_passes():
     """A mock whose ``call_count`` is the number of calls into the native library."""
-    from moecore.kernels.call import Call
+    from moecore.backends.cuda.call import Call
 
     with mock.patch.object(Call, "run", autospec=True, side_effect=Call.run) as run:
         yield run

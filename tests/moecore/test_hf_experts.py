@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import moecore
+from moecore.backends.cuda.call import Call
 from moecore.hf import gates
-from moecore.kernels.call import Call
 
 transformers = pytest.importorskip("transformers")
 interface = pytest.importorskip("transformers.integrations.moe")

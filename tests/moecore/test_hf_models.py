@@ -12,7 +12,7 @@ import torch
 from click.testing import CliRunner
 
 import moecore
-from moecore.kernels.call import Call
+from moecore.backends.cuda.call import Call
 
 transformers = pytest.importorskip("transformers")
 AutoModel = transformers.AutoModelForCausalLM

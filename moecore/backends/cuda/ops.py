@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moecore.kernels import passes
+from moecore.backends.cuda import passes
 
 _library = torch.library.Library("moecore", "FRAGMENT")
 _FUSED = "int function, bool gated, bool interleaved, float alpha, float limit, float up_offset"

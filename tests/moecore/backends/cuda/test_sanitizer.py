@@ -22,15 +22,15 @@ def test_is_clean(tool):
     ]
     # Without torch's cache each tensor is its own allocation, whose bounds the tool knows.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = [*watch, sys.executable, "-m", "tests.moecore.kernels.test_sanitizer"]
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    command = [*watch, sys.executable, "-m", "tests.moecore.backends.cuda.test_sanitizer"]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[4], capture_output=True, text=True)
     assert done.returncode == 0 and "all ran" in done.stdout, done.stdout + done.stderr
 
 
 if __name__ == "__main__":
     import torch
 
-    from tests.moecore.kernels import cases
+    from tests.moecore.backends.cuda import cases
 
     # Under the tool, autograd's thread can still be running when the interpreter ends, which aborts the process.
     torch.autograd.set_multithreading_enabled(False)

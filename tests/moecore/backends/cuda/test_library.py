@@ -10,7 +10,7 @@ import torch
 
 import moecore
 from moecore.activations import ACTIVATIONS
-from moecore.kernels import call, library, passes
+from moecore.backends.cuda import call, library, passes
 from moedoctor import store
 
 SWIGLU = passes.describe(ACTIVATIONS["swiglu"], interleaved=False)

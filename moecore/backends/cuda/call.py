@@ -9,7 +9,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from moecore.kernels.library import library_for
+from moecore.backends.cuda.library import library_for
 
 Fused = tuple[int, bool, bool, float, float, float]  # function, gated, interleaved, alpha, limit, up_offset
 

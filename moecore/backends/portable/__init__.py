@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moecore.activations import Activation, RowFunction, activate
-from moecore.grouped import gather_matmul, matmul_scatter
+from moecore.backends.portable.grouped import gather_matmul, matmul_scatter
 from moecore.precision import accumulation_dtype
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from moecore.activations import Activation
-from moecore.kernels.call import Call, Fused, as_dense, as_rows, call_for, gradients, plan_size, routing
+from moecore.backends.cuda.call import Call, Fused, as_dense, as_rows, call_for, gradients, plan_size, routing
 
 _FUNCTION_CODES = {"silu": 1, "gelu": 2, "relu": 3, "relu2": 4}
 IDENTITY: Fused = (0, False, False, 1.0, math.inf, 0.0)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from moecore.activations import Activation
-from moecore.kernels import ops, passes
-from moecore.kernels.library import backend_info, why_no_library
+from moecore.backends.cuda import ops, passes
+from moecore.backends.cuda.library import backend_info, why_no_library
 
 __all__ = ["backend_info", "experts", "experts_unfused", "why_not"]
 

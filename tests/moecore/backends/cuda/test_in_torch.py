@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from moecore.activations import ACTIVATIONS
-from moecore.kernels import ops, passes
-from tests.moecore.kernels import cases
-from tests.moecore.kernels.cases import Case, assert_accurate, on_kernels, poisoned, results
+from moecore.backends.cuda import ops, passes
+from tests.moecore.backends.cuda import cases
+from tests.moecore.backends.cuda.cases import Case, assert_accurate, on_kernels, poisoned, results
 
 pytestmark = pytest.mark.gpu
 
