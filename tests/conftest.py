@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from moedoctor import store
-from moedoctor.build.fetch import fetched_toolkits
-from moedoctor.probes.toolkit import find_toolkits
+from moedoctor.probes.machine.toolkit import find_toolkits
+from moedoctor.toolchain.fetch import fetched_toolkits
 
 ROOT = Path(__file__).parent.parent
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Literal
 import click
 
 from moedoctor import store
-from moedoctor.build import archs
-from moedoctor.build.kernels import Reporter, Request, build_kernels
-from moedoctor.build.manifest import Manifest
 from moedoctor.cli import output
+from moedoctor.kernels.build import Reporter, Request, build_kernels
+from moedoctor.kernels.manifest import Manifest
+from moedoctor.system import archs
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -11,16 +11,17 @@ from pathlib import Path
 
 import click
 
-from moedoctor.build import archs
 from moedoctor.catalog.packages import IMPORT_NAMES
+from moedoctor.check import gather_facts
 from moedoctor.cli import output
 from moedoctor.cli.check_tables import Section, sections, verdict_rows
+from moedoctor.facts import Request
 from moedoctor.findings import Finding, exit_status
-from moedoctor.probes.facts import Request, gather_facts
-from moedoctor.probes.files import is_executable
-from moedoctor.probes.process import IMPORT_TIMEOUT
 from moedoctor.rules import diagnose
 from moedoctor.rules.works import Works, what_works
+from moedoctor.system import archs
+from moedoctor.system.files import is_executable
+from moedoctor.system.process import IMPORT_TIMEOUT
 
 _ANSWER_STYLES = {"yes": "bold green", "no": "bold yellow", "?": "bold"}
 

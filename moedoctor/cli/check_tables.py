@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from moedoctor.catalog.packages import KNOWN_PACKAGES
-from moedoctor.probes.binary import Binary
-from moedoctor.probes.extension import ChosenCompiler
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.loader import Library
-from moedoctor.probes.module import Installed, Module
-from moedoctor.probes.needs import Use
-from moedoctor.probes.project import Project
-from moedoctor.probes.search import Found
-from moedoctor.probes.toolkit import Toolkit
+from moedoctor.facts import Facts
+from moedoctor.probes.binaries.binary import Binary
+from moedoctor.probes.binaries.loader import Library
+from moedoctor.probes.binaries.module import Installed, Module
+from moedoctor.probes.machine.search_paths import Found
+from moedoctor.probes.machine.toolkit import Toolkit
+from moedoctor.probes.machine.torch_tools import ChosenCompiler
+from moedoctor.probes.project.needs import Use
+from moedoctor.probes.project.survey import Project
 from moedoctor.rules.arch import torch_arch_list
 from moedoctor.rules.fixes import some
 from moedoctor.rules.works import Works

@@ -13,14 +13,14 @@ from typing import Any
 import click
 
 from moedoctor import store
-from moedoctor.build.archs import split_list
-from moedoctor.build.extensions.plan import Options, Plan, make_plan
-from moedoctor.build.extensions.targets import spell
-from moedoctor.build.failure import BuildFailed, storage_finding
-from moedoctor.build.kernels import Reporter
 from moedoctor.cli import output
 from moedoctor.cli.build import Display, not_empty
+from moedoctor.extensions.plan import Options, Plan, make_plan
+from moedoctor.extensions.targets import spell
 from moedoctor.findings import Finding
+from moedoctor.kernels.build import Reporter
+from moedoctor.system.archs import split_list
+from moedoctor.toolchain.failure import BuildFailed, storage_finding
 
 
 def _parse_archs(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:

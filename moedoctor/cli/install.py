@@ -7,12 +7,12 @@ import time
 
 import click
 
-from moedoctor.build.extensions.install import install
-from moedoctor.build.extensions.plan import Options
-from moedoctor.build.extensions.source import Source, identify
 from moedoctor.cli import output
 from moedoctor.cli.build import Display
 from moedoctor.cli.env import plan_options
+from moedoctor.extensions.install import install
+from moedoctor.extensions.plan import Options
+from moedoctor.extensions.source import Source, identify
 from moedoctor.findings import exit_status
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import click
 
-from moedoctor.build.extensions.blame import with_quote
-from moedoctor.build.extensions.plan import Options
 from moedoctor.cli import output
 from moedoctor.cli.env import plan_options, try_plan
+from moedoctor.extensions.blame import with_quote
+from moedoctor.extensions.plan import Options
 from moedoctor.logs import explain
 
 _STOPPED_ON_PURPOSE = (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)
@@ -28,7 +28,7 @@ def command(options: Options, words: tuple[str, ...]) -> None:
     if not plan:
         sys.exit(1)
 
-    from moedoctor.build.extensions.relay import relay  # It needs modules that only POSIX systems have.
+    from moedoctor.extensions.relay import relay  # It needs modules that only POSIX systems have.
 
     try:
         status, log = relay(words, plan.variables.applied())

@@ -8,9 +8,9 @@ from itertools import groupby
 
 import click
 
-from moedoctor import selftest
 from moedoctor.cli import output
 from moedoctor.findings import exit_status
+from moedoctor.kernels import selftest
 
 _STATUS_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 

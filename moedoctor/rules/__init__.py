@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding
-from moedoctor.probes.facts import Facts
 from moedoctor.rules import (
     abi,
     arch,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from moedoctor.facts import FLAG_VARIABLES, Facts
 from moedoctor.findings import Finding, Fix
 from moedoctor.fixes import export
-from moedoctor.probes.facts import FLAG_VARIABLES, Facts
 
 # It may stand inside -Xcompiler or a comma-separated list. With no value, -D defines 1.
 _DEFINITION = re.compile(r"((?:-D\s*|--define-macro[= ]\s*|,)_GLIBCXX_USE_CXX11_ABI)(?:=([0-9]+))?(?![\w=])")

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from moedoctor.build import archs
 from moedoctor.catalog.releases import FIRST_CUDA, LAST_CUDA
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix
 from moedoctor.fixes import export
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.fatbin import GpuCode
-from moedoctor.probes.project import Project
+from moedoctor.probes.project.survey import Project
 from moedoctor.rules.fixes import install_torch, some
+from moedoctor.system import archs
+from moedoctor.system.fatbin import GpuCode
 
 UNDECIDED = "That is under a condition which only the build can decide, so it may not apply here."
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from moedoctor.catalog.compatibility import ptx_isa
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix
 from moedoctor.fixes import export, prepend
-from moedoctor.probes.binary import TORCH_LIBRARY, Binary, Undefined, cuda_major
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.loader import Library
+from moedoctor.probes.binaries.binary import TORCH_LIBRARY, Binary, Undefined, cuda_major
+from moedoctor.probes.binaries.loader import Library
 from moedoctor.rules import downloads
 from moedoctor.rules.fixes import drop_from_list, install_torch, some
 

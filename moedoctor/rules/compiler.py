@@ -18,12 +18,12 @@ from moedoctor.catalog.compatibility import (
 )
 from moedoctor.catalog.known_bugs import KNOWN_BUGS, KnownBug
 from moedoctor.catalog.releases import GCC_FOR_STANDARD
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix, Severity
 from moedoctor.fixes import export
-from moedoctor.probes.compiler import LAUNCHERS, Compiler
-from moedoctor.probes.extension import CCBIN_FLAG, ChosenCompiler
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.toolkit import Toolkit
+from moedoctor.probes.machine.compiler import LAUNCHERS, Compiler
+from moedoctor.probes.machine.toolkit import Toolkit
+from moedoctor.probes.machine.torch_tools import CCBIN_FLAG, ChosenCompiler
 from moedoctor.rules import downloads
 from moedoctor.rules.fixes import link_into_store, show_pyconfig
 

@@ -11,9 +11,9 @@ from packaging.version import Version
 
 from moedoctor.catalog.compatibility import release
 from moedoctor.catalog.releases import GCC_FOR_SYMBOL_VERSION, conda_package
+from moedoctor.facts import Facts
 from moedoctor.findings import Fix
 from moedoctor.fixes import PYTHON_WITH_HEADERS, export, prepend
-from moedoctor.probes.facts import Facts
 from moedoctor.rules.fixes import show_pyconfig
 
 # Every nvcc from 11.7 on takes it, and it has C++20.

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from packaging.version import Version
 
 from moedoctor.catalog.compatibility import OLDEST_DRIVER, release
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix, Severity
 from moedoctor.fixes import prepend
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.loader import Library
+from moedoctor.probes.binaries.loader import Library
 from moedoctor.rules.binary import unload
 from moedoctor.rules.fixes import drop_from_list, install_torch
 from moedoctor.rules.import_errors import address_space_finding

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moedoctor.catalog.compatibility import TORCH_INDEX
+from moedoctor.facts import Facts
 from moedoctor.findings import Fix
 from moedoctor.fixes import export, pip_command, prepend, torch_index
-from moedoctor.probes.facts import Facts
 
 
 def pip(facts: Facts, *arguments: str) -> str:

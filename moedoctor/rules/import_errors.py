@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from moedoctor.catalog.packages import KNOWN_PACKAGES
 from moedoctor.catalog.releases import DISTRIBUTIONS
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix
-from moedoctor.probes.binary import Binary
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.module import Module
-from moedoctor.probes.module_import import LoadFailure
+from moedoctor.probes.binaries.binary import Binary
+from moedoctor.probes.binaries.module import Module
+from moedoctor.probes.binaries.module_import import LoadFailure
 from moedoctor.rules.binary import unload_or_unset
 from moedoctor.rules.fixes import check_again, install_torch, pip, some
 

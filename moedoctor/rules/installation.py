@@ -7,11 +7,11 @@ import shlex
 from collections.abc import Iterator
 
 from moedoctor.catalog.compatibility import ptx_isa
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix, Severity
 from moedoctor.fixes import export, prepend
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.leftovers import OldBuild
-from moedoctor.probes.resources import Folder
+from moedoctor.probes.binaries.leftovers import OldBuild
+from moedoctor.probes.machine.resources import Folder
 from moedoctor.rules.fixes import link_into_store, pip, reinstall_torch
 
 _MIB = 1 << 20

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix, Severity
 from moedoctor.fixes import prepend
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.search import TORCH_CUDA_HEADERS, Found
+from moedoctor.probes.machine.search_paths import TORCH_CUDA_HEADERS, Found
 from moedoctor.rules import downloads, toolkit
 from moedoctor.rules.binary import unload
 from moedoctor.rules.fixes import link_into_store, some

@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from moedoctor.catalog.packages import KNOWN_PACKAGES, compiled_names, package_of
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix
 from moedoctor.fixes import export
-from moedoctor.probes.binary import Binary
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.module import Module
+from moedoctor.probes.binaries.binary import Binary
+from moedoctor.probes.binaries.module import Module
 from moedoctor.rules.binary import DRIVER_LIBRARIES, gpu_fit, lacks_only_foreign_libraries, load_faults, run_faults
 from moedoctor.rules.driver import nvrtc_is_ahead
 from moedoctor.rules.fixes import pip, some

@@ -5,11 +5,11 @@ from __future__ import annotations
 import shlex
 from dataclasses import replace
 
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix
 from moedoctor.fixes import REBUILD_FLAGS
-from moedoctor.probes.binary import Binary
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.module import Module
+from moedoctor.probes.binaries.binary import Binary
+from moedoctor.probes.binaries.module import Module
 from moedoctor.rules.fixes import check_again, pip
 
 

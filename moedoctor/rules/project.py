@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from packaging.version import Version
 
 from moedoctor.catalog.features import FEATURES, TORCH_HEADER
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix, Severity
 from moedoctor.fixes import export
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.needs import Use
-from moedoctor.probes.project import Project, home_of
+from moedoctor.probes.project.needs import Use
+from moedoctor.probes.project.survey import Project, home_of
 from moedoctor.rules import arch, libraries
 from moedoctor.rules.arch import UNDECIDED
 from moedoctor.rules.fixes import pip, some

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moedoctor.catalog.packages import compiled_names
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix, Severity
 from moedoctor.fixes import export
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.python import Copy
+from moedoctor.probes.machine.python import Copy
 from moedoctor.rules import module, torch
 from moedoctor.rules.fixes import drop_from_list, pip, some
 

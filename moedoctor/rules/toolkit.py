@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from moedoctor.facts import FLAG_VARIABLES, INCLUDE_VARIABLES, Facts
 from moedoctor.findings import Finding, Fix
 from moedoctor.fixes import export, prepend
-from moedoctor.probes.extension import CudaHome
-from moedoctor.probes.facts import FLAG_VARIABLES, INCLUDE_VARIABLES, Facts
-from moedoctor.probes.toolkit import Toolkit
+from moedoctor.probes.machine.toolkit import Toolkit
+from moedoctor.probes.machine.torch_tools import CudaHome
 from moedoctor.rules import downloads
 from moedoctor.rules.fixes import install_torch, pip
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from moedoctor.catalog.compatibility import OLDEST_TORCH_FOR_MOECORE
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix
 from moedoctor.fixes import export
-from moedoctor.probes.facts import Facts
-from moedoctor.probes.python import Torch, TorchImport
+from moedoctor.probes.machine.python import Torch, TorchImport
 from moedoctor.rules import downloads, toolkit, trial
 from moedoctor.rules.binary import unload_or_unset
 from moedoctor.rules.fixes import check_again, drop_from_list, install_torch, pip, reinstall_torch, some

@@ -10,16 +10,16 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from moedoctor.build import failure
 from moedoctor.catalog.compatibility import CUDA_FOR_GLIBC, CUDA_FOR_STANDARD
 from moedoctor.catalog.known_bugs import KNOWN_BUGS
+from moedoctor.facts import FLAG_VARIABLES, Facts
 from moedoctor.findings import Finding, Fix
 from moedoctor.fixes import export, prepend
-from moedoctor.probes.cure import SYSTEM_HEADERS
-from moedoctor.probes.facts import FLAG_VARIABLES, Facts
-from moedoctor.probes.trial import ExtensionTrial
 from moedoctor.rules import compiler, downloads, installation, libraries, toolkit
 from moedoctor.rules.fixes import show_pyconfig
+from moedoctor.toolchain import failure
+from moedoctor.toolchain.trial import ExtensionTrial
+from moedoctor.toolchain.variable_search import SYSTEM_HEADERS
 
 _STANDARD_FLAG = re.compile(r"(?<!\S)--?std[= ](?:c|gnu)\+\+([012][0-9])(?!\S)")
 _SIGNATURES = (

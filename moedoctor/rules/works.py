@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moedoctor.catalog.compatibility import OLDEST_TORCH_FOR_MOECORE
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding
-from moedoctor.probes.facts import Facts
 from moedoctor.rules import BUILD_RULES
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moedoctor.probes.process import TOOL_TIMEOUT, Outcome, run
+from moedoctor.system.process import TOOL_TIMEOUT, Outcome, run
 
 _MARKER = "moedoctor-answer:"
 

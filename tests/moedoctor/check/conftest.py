@@ -19,7 +19,7 @@ import pytest
 from click.testing import CliRunner
 
 from moedoctor.cli import main
-from moedoctor.probes.toolkit import find_toolkits
+from moedoctor.probes.machine.toolkit import find_toolkits
 
 ROOT = Path(__file__).parents[3]
 

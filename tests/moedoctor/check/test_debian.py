@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from moedoctor.build import compiling
-from moedoctor.build.toolchain import Toolchain
-from moedoctor.build.workspace import Workspace
+from moedoctor.kernels import compiling
+from moedoctor.system.workspace import Workspace
+from moedoctor.toolchain.pair import Toolchain
 
 ROUTINE = {"driver.missing", "driver.no-gpu", "build.out-of-memory", "nccl.headers-missing", "toolkit.torch-mismatch"}
 # As in torch 1.13, whose table has the last gcc that it takes. Later ones have the first that is refused.

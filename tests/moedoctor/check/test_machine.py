@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from moedoctor.probes import process, trial
+from moedoctor.system import process
+from moedoctor.toolchain import trial
 
 
 def test_the_trial_is_remembered_until_a_tool_or_a_variable_changes(machine):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from moedoctor.probes.toolkit import find_toolkits
+from moedoctor.probes.machine.toolkit import find_toolkits
 
 CHECK = [sys.executable, "-m", "moedoctor", "check"]
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import moedoctor
-from moedoctor.probes.toolkit import find_toolkits
+from moedoctor.probes.machine.toolkit import find_toolkits
 
 PROJECTS = Path(__file__).with_name("projects")
 ROOT = Path(moedoctor.__file__).parent.parent

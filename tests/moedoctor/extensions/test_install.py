@@ -3,8 +3,8 @@ import subprocess
 import zipfile
 from pathlib import Path
 
-from moedoctor.probes.driver import probe_driver
-from moedoctor.probes.elf import read_elf
+from moedoctor.probes.machine.driver import probe_driver
+from moedoctor.system.elf import read_elf
 
 
 def test_nccl_comes_from_torchs_wheels_and_a_failed_upgrade_is_undone(user):

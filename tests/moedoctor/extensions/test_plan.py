@@ -8,14 +8,14 @@ import pytest
 import torch
 from packaging.version import Version
 
-from moedoctor.build import fetch
-from moedoctor.build.extensions.acceptance import refusal_by_torch
-from moedoctor.build.extensions.targets import choose_targets
-from moedoctor.build.extensions.variables import Variables
-from moedoctor.build.failure import BuildFailed
-from moedoctor.build.toolchain import Toolchain
-from moedoctor.probes.driver import Driver, Gpu
-from moedoctor.probes.python import read_torch
+from moedoctor.extensions.acceptance import refusal_by_torch
+from moedoctor.extensions.targets import choose_targets
+from moedoctor.extensions.variables import Variables
+from moedoctor.probes.machine.driver import Driver, Gpu
+from moedoctor.probes.machine.python import read_torch
+from moedoctor.toolchain import fetch
+from moedoctor.toolchain.failure import BuildFailed
+from moedoctor.toolchain.pair import Toolchain
 
 TORCH = read_torch(Path(torch.__file__).parent)
 

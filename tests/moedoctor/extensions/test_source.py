@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from moedoctor.build.extensions.source import identify, mirror
+from moedoctor.extensions.source import identify, mirror
 
 
 @pytest.mark.parametrize(

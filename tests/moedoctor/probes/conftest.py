@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from moedoctor.probes.toolkit import find_toolkits
+from moedoctor.probes.machine.toolkit import find_toolkits
 
 
 @pytest.fixture

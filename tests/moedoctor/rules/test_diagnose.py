@@ -7,27 +7,27 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from moedoctor.build.toolchain import Toolchain
-from moedoctor.probes.binary import Binary
-from moedoctor.probes.compiler import Compiler
-from moedoctor.probes.cpp_extension import CppExtension
-from moedoctor.probes.driver import Driver, Gpu
-from moedoctor.probes.extension import ChosenCompiler, CudaHome, ExtensionTools
-from moedoctor.probes.facts import Facts, Host
-from moedoctor.probes.fatbin import GpuCode
-from moedoctor.probes.kernels import Kernels, StoredBuild
-from moedoctor.probes.loader import Library
-from moedoctor.probes.module import Installed, Module
-from moedoctor.probes.needs import Needs, Use
-from moedoctor.probes.project import Project
-from moedoctor.probes.python import Copy, Python, Torch, TorchImport
-from moedoctor.probes.resources import Folder, Ninja, Resources
-from moedoctor.probes.runtime import Part, Runtime
-from moedoctor.probes.search import Found
-from moedoctor.probes.toolkit import Nvrtc, Toolkit
-from moedoctor.probes.trial import ExtensionTrial
+from moedoctor.facts import Facts, Host
+from moedoctor.kernels.survey import Kernels, StoredBuild
+from moedoctor.probes.binaries.binary import Binary
+from moedoctor.probes.binaries.loader import Library
+from moedoctor.probes.binaries.module import Installed, Module
+from moedoctor.probes.machine.compiler import Compiler
+from moedoctor.probes.machine.cpp_extension import CppExtension
+from moedoctor.probes.machine.cuda_libraries import Part, Runtime
+from moedoctor.probes.machine.driver import Driver, Gpu
+from moedoctor.probes.machine.python import Copy, Python, Torch, TorchImport
+from moedoctor.probes.machine.resources import Folder, Ninja, Resources
+from moedoctor.probes.machine.search_paths import Found
+from moedoctor.probes.machine.toolkit import Nvrtc, Toolkit
+from moedoctor.probes.machine.torch_tools import ChosenCompiler, CudaHome, ExtensionTools
+from moedoctor.probes.project.needs import Needs, Use
+from moedoctor.probes.project.survey import Project
 from moedoctor.rules import diagnose
 from moedoctor.rules.works import what_works
+from moedoctor.system.fatbin import GpuCode
+from moedoctor.toolchain.pair import Toolchain
+from moedoctor.toolchain.trial import ExtensionTrial
 
 
 def cuda(version, max_gcc=13, **changes):

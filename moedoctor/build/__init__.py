@@ -1,1 +1,0 @@
-"""Choose a toolchain that works, and build moecore's kernels with it."""

@@ -1,0 +1,201 @@
+"""Gather the facts of an environment."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from moedoctor import store
+from moedoctor.catalog.packages import KNOWN_PACKAGES, compiled_names
+from moedoctor.facts import FLAG_VARIABLES, INCLUDE_VARIABLES, Facts, Host, Request
+from moedoctor.kernels.survey import probe_kernels, stored_toolkits
+from moedoctor.probes.binaries.leftovers import probe_jit_cache
+from moedoctor.probes.binaries.loader import Loader, loader_with_torch
+from moedoctor.probes.binaries.module import Module, probe_module
+from moedoctor.probes.machine.compiler import Compiler, find_compilers
+from moedoctor.probes.machine.cuda_libraries import probe_runtime
+from moedoctor.probes.machine.driver import examine_driver
+from moedoctor.probes.machine.environment_modules import find_cuda_modules
+from moedoctor.probes.machine.python import Python, TorchImport, import_torch, probe_python
+from moedoctor.probes.machine.resources import probe_resources
+from moedoctor.probes.machine.search_paths import probe_search_paths, wheel_roots
+from moedoctor.probes.machine.toolkit import Toolkit, find_toolkits
+from moedoctor.probes.machine.torch_tools import ExtensionTools, predict_extension_tools
+from moedoctor.probes.project.survey import probe_project
+from moedoctor.system.files import matching, path_folders, read_text
+from moedoctor.system.process import remembering_hangs, threads, without_each
+from moedoctor.toolchain.fetch import find_conda
+from moedoctor.toolchain.trial import ExtensionTrial, try_extension
+from moedoctor.toolchain.variable_search import find_cure, is_plain_failure
+
+# Facts are printed, so they hold these variables and no others: the rest may be secrets.
+_RECORDED_VARIABLES = (
+    *FLAG_VARIABLES,
+    *INCLUDE_VARIABLES,
+    "CC",
+    "CONDA_PREFIX",
+    "CUDA_HOME",
+    "CUDA_PATH",
+    "CUDA_VISIBLE_DEVICES",
+    "LDFLAGS",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+    "LIBRARY_PATH",
+    "LOADEDMODULES",
+    "MAX_JOBS",
+    "MOECORE_HOME",
+    "NVCC_CCBIN",
+    "PATH",
+    "PYTHONPATH",
+    "PYTORCH_NVCC",
+    "TMPDIR",
+    "TORCH_CUDA_ARCH_LIST",
+    "TORCH_DONT_CHECK_COMPILER_ABI",
+    "TORCH_EXTENSIONS_DIR",
+    "TORCH_NO_COMPILER_WRAPPER",
+)
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
+
+
+def gather_facts(executable: str | Path = sys.executable, request: Request | None = None) -> Facts:
+    """Probes run side by side, so that the slow and the hung use up their time together."""
+    request = request or Request()
+    quick = request.quick
+    packages = [*(name.partition(".")[0] for name in request.modules), *([] if request.modules else KNOWN_PACKAGES)]
+    with remembering_hangs(), threads() as pool:
+        driver = pool.submit(examine_driver, start_cuda=not quick)
+        tools = pool.submit(predict_extension_tools)
+        wanted = ["moecore", *packages, *(name for package in packages for name in compiled_names(package))]
+        python = probe_python(executable, packages=wanted)
+        torch_import = pool.submit(_import_torch, python, request) if python.torch and not quick else None
+        toolkits = pool.submit(find_toolkits, sys_path=python.sys_path, extra_roots=stored_toolkits())
+        compilers = pool.submit(lambda: _compilers(toolkits.result()))
+        kernels = pool.submit(
+            lambda: probe_kernels(driver.result(), python.torch, requested=request.archs, quick=quick)
+        )
+        resources = pool.submit(probe_resources, python)
+        search = pool.submit(lambda: probe_search_paths(python, tools.result()))
+        loader = loader_with_torch(python.executable, python.torch.path if python.torch else None)
+        trial = None if quick else pool.submit(lambda: _trial(python, tools.result(), loader, compilers.result))
+
+        def examine(name: str) -> Module:
+            asked = name in request.modules
+            timeout = request.import_timeout if asked and not quick else None
+            module = probe_module(name, python, loader, asked=asked, import_timeout=timeout)
+            return module.with_spares(_library_dirs(python, toolkits.result()))
+
+        installed = [name for name in packages if python.copies.get(name)]
+        modules = pool.map(examine, () if python.problem else request.modules or installed)
+        runtime = probe_runtime(python, loader, search.result())
+        project = None
+        if request.project:
+            nccl = runtime.nccl_header or runtime.bundled_nccl
+            project = probe_project(
+                request.project, python, tools.result(), search.result(), loader, nccl.version if nccl else None
+            )
+        return Facts(
+            host=probe_host(),
+            variables={name: os.environ[name] for name in _RECORDED_VARIABLES if name in os.environ},
+            python=python,
+            torch_import=torch_import.result() if torch_import else None,
+            toolkits=toolkits.result(),
+            compilers=compilers.result(),
+            extension_tools=tools.result(),
+            driver=driver.result(),
+            kernels=kernels.result(),
+            request=request,
+            search=search.result(),
+            runtime=runtime,
+            trial=trial.result() if trial else None,
+            resources=resources.result(),
+            jit_cache=probe_jit_cache(python, loader) if python.torch else None,
+            modules=tuple(modules),
+            project=project,
+            home=store.home(),
+        )
+
+
+def probe_host() -> Host:
+    wsl = "microsoft" in platform.release().lower()
+    folders = [each for each in (*path_folders(os.environ), Path("/usr/lib/wsl/lib")) if each.match("wsl/lib")]
+    from_windows = filter(os.path.isfile, (folder / "libcuda.so.1" for folder in folders))
+    return Host(
+        system=platform.system(),
+        processor=platform.machine(),
+        glibc=platform.libc_ver()[1] or None,
+        wsl=wsl,
+        container=any(map(os.path.exists, _CONTAINER_MARKS)),
+        user_id=os.getuid(),
+        windows_libcuda=next(from_windows, None) if wsl else None,
+        cuda_modules=find_cuda_modules(),
+        address_space=_address_space(),
+        conda=find_conda(),
+        has_apt=bool(shutil.which("apt-get")),
+    )
+
+
+def _compilers(toolkits: Sequence[Toolkit]) -> tuple[Compiler, ...]:
+    """With those that an earlier fix or `--fetch-toolkit` put into the store."""
+    stored = matching(store.home(), "conda/gcc-*/bin", f"compilers/*-{platform.machine()}/bin")
+    return find_compilers(extra_dirs=[*(each.root / "bin" for each in toolkits), *stored])
+
+
+def _address_space() -> int | None:
+    limit = re.search(r"(?m)^Max address space +([0-9]+)", read_text("/proc/self/limits"))
+    return int(limit[1]) if limit else None
+
+
+def _import_torch(python: Python, request: Request) -> TorchImport:
+    """After a failure, try without each thing that can replace torch's libraries or packages."""
+    attempt = import_torch(python, timeout=request.import_timeout)
+    if attempt.error and not attempt.timed_out:
+        others = without_each("LD_PRELOAD", "LD_LIBRARY_PATH", "PYTHONPATH")
+        if python.user_site:
+            others["the user site"] = {**os.environ, "PYTHONNOUSERSITE": "1"}
+        for suspect, env in others.items():
+            if not import_torch(python, timeout=request.import_timeout, env=env).error:
+                return replace(attempt, works_without=suspect)
+    return attempt
+
+
+def _trial(
+    python: Python, tools: ExtensionTools, loader: Loader, compilers: Callable[[], Sequence[Compiler]]
+) -> ExtensionTrial | None:
+    def passes(env: Mapping[str, str]) -> bool:
+        other_loader = loader_with_torch(python.executable, python.torch.path if python.torch else None, env)
+        other = _try_extension(python, predict_extension_tools(env), other_loader, env)
+        return other is not None and not other.failed_step
+
+    trial = _try_extension(python, tools, loader, os.environ)
+    if not (trial and trial.failed_step) or trial.timed_out or is_plain_failure(trial, python, tools):
+        return trial
+    return replace(trial, cure=find_cure(trial, passes, tools, compilers(), os.environ))
+
+
+def _try_extension(
+    python: Python, tools: ExtensionTools, loader: Loader, env: Mapping[str, str]
+) -> ExtensionTrial | None:
+    toolkit = tools.toolkit
+    cuda_is_broken = toolkit and not (toolkit.version and tools.nvcc_host.compiler.version)
+    if python.problem or not tools.cxx.compiler.version or cuda_is_broken:
+        return None
+    extension = python.torch.cpp_extension if python.torch else None
+    standard = (extension and extension.standard) or (
+        14 if toolkit and toolkit.version and toolkit.version.major < 11 else 17
+    )
+    first = [each.path for name, each in loader.loaded.items() if name.startswith(("libstdc++.", "libcudart."))]
+    return try_extension(python, tools, standard, [path for path in first if path], env)
+
+
+def _library_dirs(python: Python, toolkits: tuple[Toolkit, ...]) -> list[Path]:
+    """Where a library that the loader does not find may be."""
+    prefixes = [*wheel_roots(python), *(Path(each) for each in (python.prefix, os.environ.get("CONDA_PREFIX")) if each)]
+    linked = map(Path, filter(None, os.environ.get("LIBRARY_PATH", "").split(":")))
+    folders = [*(prefix / "lib" for prefix in prefixes), *(folder for each in toolkits for folder in each.lib_dirs)]
+    return [*folders, *(folder for folder in linked if folder.name != "stubs")]

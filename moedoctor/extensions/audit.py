@@ -1,0 +1,126 @@
+"""Distrust a build that reported success: read its log and its wheel before anything is installed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from moedoctor.extensions.keys import area
+from moedoctor.extensions.plan import Plan
+from moedoctor.extensions.variables import plain_environment
+from moedoctor.extensions.wheel import Wheel
+from moedoctor.facts import Facts
+from moedoctor.findings import Finding, Fix
+from moedoctor.logs import explain
+from moedoctor.probes.binaries.binary import Binary, inspect_binary
+from moedoctor.probes.binaries.loader import Loader, loader_with_torch
+from moedoctor.probes.project.needs import Needs
+from moedoctor.rules.binary import DRIVER_LIBRARIES, load_faults, run_faults
+from moedoctor.rules.fixes import some
+from moedoctor.system.elf import demangle
+
+ALLOW = Fix("If that is what you want, add --allow-degraded.")
+_CORRECT = Fix("Correct the project's build, and install again: only what changed is compiled.")
+_CUDA_NAME = re.compile(r"lib(cu(?!rl|ps)|nv|nccl|c10_cuda|torch_cuda)|_*cuda[A-Z]|cu(blas|sparse|dnn)?[A-Z]|nvrtc")
+
+
+class Audit:
+    def __init__(self, wheel: Wheel, plan: Plan, facts: Facts) -> None:
+        self._wheel, self._plan, self._facts = wheel, plan, facts
+        self._loader: Loader = loader_with_torch(plan.python.executable, plan.torch.path, plain_environment())
+        self.binaries = [inspect_binary(path, self._loader) for path in wheel.libraries]
+        self._sound = [binary for binary in self.binaries if not binary.problem]
+
+    @property
+    def needs_driver(self) -> bool:
+        """Whether it needs the driver's libraries, and they are not here."""
+        return any(each.name in DRIVER_LIBRARIES and not each.path for b in self.binaries for each in b.libraries)
+
+    @property
+    def compiles_at_first_use(self) -> bool:
+        return not self.binaries and any(name.endswith((".cu", ".cpp")) for name in self._wheel.files)
+
+    def faults(self) -> Iterator[Finding]:
+        """What no flag allows: a file that cannot load."""
+        own = {path.name for path in self._wheel.libraries}
+        for binary in self.binaries:
+            # The driver's absence is no fault of the build. The import settles what depends on the installed place.
+            libraries = [each for each in binary.libraries if each.path or each.name not in (*DRIVER_LIBRARIES, *own)]
+            judged = replace(binary, libraries=tuple(libraries))
+            found = [*load_faults(self._facts, judged, _CORRECT, {}), *run_faults(self._facts, judged, _CORRECT)]
+            yield from found
+            if not binary.problem:
+                yield from self._run_path(binary)
+                if not found and all(each.path or each.name in DRIVER_LIBRARIES for each in binary.libraries):
+                    yield from self._undefined(binary)
+
+    def shortfalls(self, log: str) -> Iterator[Finding]:
+        """What --allow-degraded allows: a wheel that loads, and does less than its source can."""
+        needs = self._facts.project.needs if self._facts.project else Needs()
+        logged = explain(log)
+        admitted = [each for each in _with_consequences(logged) if each.id == "extension.degraded"]
+        evidence = [line for each in admitted for line in each.evidence[:1]]
+        evidence += [line.strip() for line in re.findall(r"(?m)^\s*FAILED: .*", log)[:1]]
+        lacks = None if self.compiles_at_first_use else self._lacks(needs)
+        if evidence or lacks:
+            causes = [each for each in logged if each.id != "extension.degraded" and each.severity == "error"]
+            yield from (replace(cause, consequences=()) for cause in causes)
+            summary, reason = lacks or ("The build met a failure, and went on without a part", None)
+            yield Finding("extension.degraded", "error", summary, (*filter(None, [reason]), *evidence), (ALLOW,))
+        codes = sorted({code for binary in self.binaries for code in binary.gpu_code})
+        if codes and (missing := [sm for sm in self._plan.targets.sms if not any(c.runs_on(sm) for c in codes)]):
+            summary = f"The wheel has no code for {', '.join(f'sm_{sm}' for sm in missing)}"
+            holds = f"It holds {', '.join(dict.fromkeys(map(str, codes)))}: its build ignores TORCH_CUDA_ARCH_LIST."
+            fixes = (Fix("Name the architectures in the project's own way, or those that it has with --arch."), ALLOW)
+            yield Finding("arch.not-in-binary", "error", summary, (holds,), fixes)
+
+    def _lacks(self, needs: Needs) -> tuple[str, str] | None:
+        names = [name for binary in self._sound for name in self._names(binary)]
+        has_kernels = any(binary.gpu_code for binary in self.binaries)
+        if needs.units and not self.binaries:
+            return "The wheel has no compiled module", f"The source has {needs.units[0].name}."
+        if needs.has_kernels and not has_kernels:
+            kernels = [unit.name for unit in needs.units if unit.suffix == ".cu"]
+            return "The wheel has no GPU code", f"The source has {some(kernels)}."
+        uses = [use for use in (*needs.libraries, *needs.cuda_headers) if use.certain]
+        if needs.uses_cuda and not has_kernels and not any(map(_CUDA_NAME.match, names)):
+            first = next(use for use in needs.cuda_headers if use.certain)
+            return "The wheel was built without CUDA", f"The source uses {first.name} at {first.where}."
+        nccl = next((use for use in uses if use.name == "nccl"), None)
+        if nccl and not any("nccl" in name.lower() for name in names):
+            return "The wheel was built without NCCL", f"The source links to it at {nccl.where}."
+        return None
+
+    def _names(self, binary: Binary) -> Sequence[str]:
+        symbols = self._loader.symbols(binary.path)
+        return [*self._loader.read(binary.path).needed, *symbols.undefined, *symbols.defined]
+
+    def _run_path(self, binary: Binary) -> Iterator[Finding]:
+        elf = self._loader.read(binary.path)
+        if stubs := [entry for entry in (*elf.rpath, *elf.runpath) if Path(entry).name == "stubs"]:
+            summary = f"{binary.path.name} has a folder of stubs on its run-time path, where they would hide the driver"
+            yield Finding("loader.wrong-library", "error", summary, (stubs[0],), (_CORRECT,))
+        for each in binary.libraries:
+            if each.path and each.path.is_relative_to(area() / "work"):
+                summary = f"{binary.path.name} needs {each.name}, which is only in the build folder"
+                yield Finding("loader.library-missing", "error", summary, (str(each.path),), (_CORRECT,))
+
+    def _undefined(self, binary: Binary) -> Iterator[Finding]:
+        if not (binary.is_extension or binary.links_torch):
+            return
+        wanted = self._loader.symbols(binary.path).undefined
+        wanted -= {name for other in self._sound for name in self._loader.symbols(other.path).defined}
+        elsewhere = "_?Py|cu[A-Z]|nvml" if self.needs_driver else "_?Py"
+        if missing := self._loader.undefined((n for n in wanted if not re.match(elsewhere, n)), binary.libraries):
+            summary = f"{binary.path.name} uses symbols that nothing defines"
+            evidence = (f"Undefined: {some([demangle(name)[:200] for name in missing])}",)
+            fix = Fix("The project's build leaves out a source file or a library. Add it, and install again.")
+            yield Finding("build.source-error", "error", summary, evidence, (fix,))
+
+
+def _with_consequences(findings: Iterable[Finding]) -> Iterator[Finding]:
+    for finding in findings:
+        yield finding
+        yield from _with_consequences(finding.consequences)

@@ -1,0 +1,1 @@
+"""Build moecore's library of kernels, and test it."""

@@ -1,0 +1,175 @@
+"""Carry out a recipe in the store: the trial compile, and the library itself."""
+
+from __future__ import annotations
+
+import io
+import platform
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from moedoctor import store
+from moedoctor.findings import Finding
+from moedoctor.kernels.cache import Cache, files_read
+from moedoctor.kernels.manifest import Manifest
+from moedoctor.kernels.recipe import Recipe, lay_out, plan
+from moedoctor.kernels.runner import Log, run_ninja
+from moedoctor.system.workspace import Workspace
+from moedoctor.toolchain.failure import FETCH_FIX, BuildFailed, diagnose, disk_full
+from moedoctor.toolchain.pair import Toolchain
+
+OnProgress = Callable[[str, int, int], None]
+"""Is told the step that ended, how many have, and how many there are."""
+
+# A compiler that cannot write often blames something else, and deletes its files on the way out.
+_NEARLY_FULL = 64 << 20
+_TRIAL_TIMEOUT = 180.0
+_TRIAL_SOURCE = b"""\
+#include <cuda.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#ifndef __CUDA_ARCH__  // nvcc has one front end for all passes.
+#include <algorithm>
+#endif
+
+__global__ void convert(const __half* from, __nv_bfloat16* to) { *to = __float2bfloat16(__half2float(*from)); }
+
+extern "C" int moecore_trial() {
+    convert<<<1, 1>>>(nullptr, nullptr);
+    return cudaGetLastError();
+}
+"""
+
+
+def trial(
+    toolchain: Toolchain, archs: Sequence[str], workspace: Workspace, timeout: float = _TRIAL_TIMEOUT
+) -> Finding | None:
+    """Compile and link one small kernel as the real ones will be. A pass is remembered."""
+    recipe = plan(toolchain, archs, {"trial.cu": _TRIAL_SOURCE})
+    cache = Cache(workspace, recipe)
+    if cache.get(None):
+        return None
+    folder = workspace.scratch()
+    if cache.get(None):  # Another process tried it while this one waited for the lock.
+        return None
+    lay_out(recipe, folder)
+    log = run_ninja(recipe, recipe.units, folder, timeout=timeout)
+    if log.timed_out:
+        return Finding("probe.failed", "error", f"A trial compile did not finish in {timeout:g} s")
+    if not log.ok:
+        unknown = Finding("toolchain.trial-failed", "error", "The toolkit and the compiler fail a trial compile")
+        return _explain(log, unknown, workspace)
+    # conda's compilers bring a glibc of their own to link against.
+    if shortfall := store.glibc_shortfall(_oldest_glibc((folder / store.LIBRARY_NAME).read_bytes())):
+        return Finding("loader.glibc-too-old", "error", f"What this compiler links {shortfall}", fixes=(FETCH_FIX,))
+    cache.put(None, b"passed", files_read(recipe.units[0], folder))
+    return None
+
+
+def make(recipe: Recipe, workspace: Workspace, on_progress: OnProgress) -> tuple[store.Build, bool]:
+    """Returns the stored build, and whether it was there already."""
+    cache = Cache(workspace, recipe)
+    build = _stored(cache, workspace)
+    if build is None:
+        workspace.lock()
+        build = _stored(cache, workspace)
+    if build is not None:
+        return build, True
+    library, manifest, inputs = compile_library(recipe, workspace, on_progress, cache)
+    build = publish(library, manifest, workspace)
+    cache.put(None, build.sha256.encode(), inputs)
+    return build, False
+
+
+def compile_library(
+    recipe: Recipe, workspace: Workspace, on_progress: OnProgress, cache: Cache | None
+) -> tuple[bytes, Manifest, set[str]]:
+    """Returns the sealed library, its manifest, and the files that the compiler read."""
+    folder = workspace.scratch()
+    lay_out(recipe, folder)
+    inputs: set[str] = set()
+    to_compile = []
+    for unit in recipe.units:
+        if cache and (entry := cache.get(unit)):
+            (folder / unit.object_file).write_bytes(entry[0])
+            inputs.update(entry[1])
+        else:
+            to_compile.append(unit)
+
+    waiting = {unit.source: unit for unit in to_compile}
+    steps = len(to_compile) + 1
+
+    def on_step(label: str) -> None:
+        # Each object is kept as it arrives, so that a build that fails or is killed need not start over.
+        unit = waiting.pop(label, None)
+        if cache and unit and (folder / unit.object_file).exists():
+            read = files_read(unit, folder)
+            cache.put(unit, (folder / unit.object_file).read_bytes(), read)
+            inputs.update(read)
+        on_progress(label, steps - len(waiting) - (unit is not None), steps)
+
+    on_progress("", 0, steps)
+    log = run_ninja(recipe, to_compile, folder, on_step)
+    if not log.ok:
+        unknown = Finding("build.source-error", "error", "The kernels do not compile")
+        raise BuildFailed(_explain(log, unknown, workspace))
+
+    image = (folder / store.LIBRARY_NAME).read_bytes()
+    target = store.Target(store.hash_sources(recipe.sources), recipe.archs, platform.machine(), _oldest_glibc(image))
+    library = store.seal(image, target)
+    manifest = Manifest.of(recipe, target, library)
+    workspace.write(workspace.home / "logs" / f"moecore-{manifest.sha256[:16]}.log", log.text.encode())
+    return library, manifest, inputs
+
+
+def publish(library: bytes, manifest: Manifest, workspace: Workspace) -> store.Build:
+    """A new build appears whole or not at all. A process that has loaded an old one keeps its file."""
+    folder = _build_folder(workspace, manifest.sha256)
+    draft = folder if folder.is_dir() else workspace.scratch()
+    workspace.write(draft / store.LIBRARY_NAME, library)
+    workspace.write(draft / store.MANIFEST_NAME, manifest.to_json())
+    if draft != folder:
+        folder.parent.mkdir(exist_ok=True)
+        draft.rename(folder)
+    return store.verify(folder / store.LIBRARY_NAME)
+
+
+def _build_folder(workspace: Workspace, sha256: str) -> Path:
+    return workspace.home / "builds" / sha256[:16]
+
+
+def _stored(cache: Cache, workspace: Workspace) -> store.Build | None:
+    if not (entry := cache.get(None)):
+        return None
+    sha256 = entry[0].decode()
+    folder = _build_folder(workspace, sha256)
+    try:
+        build = store.verify(folder / store.LIBRARY_NAME)
+        manifest = Manifest.read(folder / store.MANIFEST_NAME)
+    except (store.BuildUnavailable, OSError, ValueError):
+        return None
+    return build if build.sha256 == manifest.sha256 == sha256 else None
+
+
+def _explain(log: Log, unknown: Finding, workspace: Workspace) -> Finding:
+    finding = diagnose(log.text, unknown)
+    free = shutil.disk_usage(workspace.home).free
+    if finding.id == "fs.no-space" or (finding.id == unknown.id and free < _NEARLY_FULL):
+        finding = disk_full(workspace.home, f"{free >> 20} MiB were free", *finding.evidence)
+    return replace(finding, evidence=(*finding.evidence, workspace.keep_log(log.text)))
+
+
+def _oldest_glibc(image: bytes) -> str:
+    """The newest symbol version that the library asks for."""
+    from elftools.elf.elffile import ELFFile
+    from elftools.elf.gnuversions import GNUVerNeedSection
+
+    needed = [(2, 0)]
+    for section in ELFFile(io.BytesIO(image)).iter_sections():
+        if isinstance(section, GNUVerNeedSection):
+            for name in (entry.name for _, entries in section.iter_versions() for entry in entries):
+                if numbered := re.match(r"GLIBC_(\d+)\.(\d+)", name.replace("ABI_DT_RELR", "2.36")):
+                    needed.append((int(numbered[1]), int(numbered[2])))
+    return "{}.{}".format(*max(needed))

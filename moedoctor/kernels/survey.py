@@ -1,0 +1,108 @@
+"""moecore's kernels: the toolchain that `moedoctor build` would choose, and the builds that moecore would load."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from moedoctor import store
+from moedoctor.findings import Finding
+from moedoctor.kernels import compiling
+from moedoctor.probes.machine.driver import Driver
+from moedoctor.probes.machine.python import Torch
+from moedoctor.system import archs
+from moedoctor.system.process import TRIAL_TIMEOUT
+from moedoctor.system.workspace import Workspace
+from moedoctor.toolchain import fetch
+from moedoctor.toolchain.choice import Wishes, choose
+from moedoctor.toolchain.failure import BuildFailed, storage_finding
+from moedoctor.toolchain.pair import Toolchain
+
+
+@dataclass(frozen=True)
+class Trial:
+    nvcc: Path
+    cxx: Path
+    failure: Finding | None
+
+
+@dataclass(frozen=True)
+class StoredBuild:
+    capability: tuple[int, int] | None
+    """The kind of GPU that it was looked up for; None on a machine without one."""
+    library: Path | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Kernels:
+    toolchain: Toolchain | None = None
+    refusal: Finding | None = None
+    """Why there is no toolchain."""
+    trials: tuple[Trial, ...] = ()
+    builds: tuple[StoredBuild, ...] = ()
+
+
+class _StoreBusy(Exception):
+    pass
+
+
+def stored_toolkits() -> tuple[Path, ...]:
+    try:
+        return fetch.fetched_toolkits(store.home())
+    except OSError:
+        return ()  # `probe_kernels` reports a store that cannot be read.
+
+
+def probe_kernels(
+    driver: Driver, torch: Torch | None, *, requested: Sequence[str] = (), quick: bool = False
+) -> Kernels:
+    """`quick` only looks in the store."""
+    capabilities = sorted({gpu.capability for gpu in driver.gpus})
+    builds = tuple(map(_look_up, capabilities)) or (_look_up(None),)
+    if quick:
+        return Kernels(builds=builds)
+    chosen = archs.choose(requested, capabilities, os.getenv("TORCH_CUDA_ARCH_LIST", ""))
+    if refusal := next((each for each in chosen.findings if each.severity == "error"), None):
+        return Kernels(None, refusal, builds=builds)
+    trials: list[Trial] = []
+
+    def trial(toolchain: Toolchain) -> Finding | None:
+        trials.append(Trial(toolchain.nvcc, toolchain.cxx, _trial(toolchain, chosen.archs)))
+        if (failure := trials[-1].failure) and failure.id == "probe.failed":
+            raise BuildFailed(failure)  # Each further pair might hang as long.
+        return failure
+
+    try:
+        choice = choose(Wishes(extra_roots=stored_toolkits(), torch_cuda=torch.cuda if torch else None), driver, trial)
+    except BuildFailed as failure:
+        return Kernels(None, failure.findings[0], tuple(trials), builds)
+    return Kernels(choice.toolchain, None, tuple(trials), builds)
+
+
+def _trial(toolchain: Toolchain, wanted: tuple[str, ...]) -> Finding | None:
+    """In the store, which remembers a pass for later checks and builds; elsewhere while a build holds its lock."""
+
+    def give_up() -> None:
+        raise _StoreBusy
+
+    try:
+        with Workspace(store.home(), give_up) as workspace:
+            return compiling.trial(toolchain, wanted, workspace, TRIAL_TIMEOUT)
+    except _StoreBusy:
+        with tempfile.TemporaryDirectory() as folder, Workspace(Path(folder)) as workspace:
+            return compiling.trial(toolchain, wanted, workspace, TRIAL_TIMEOUT)
+    except OSError as error:
+        if finding := storage_finding(error, store.home()):
+            return finding
+        raise
+
+
+def _look_up(capability: tuple[int, int] | None) -> StoredBuild:
+    try:
+        return StoredBuild(capability, store.find(capability).library)
+    except store.BuildUnavailable as error:
+        return StoredBuild(capability, problem=str(error))

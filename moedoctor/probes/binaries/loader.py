@@ -1,0 +1,184 @@
+"""Resolve a library's needs as glibc's ld.so would, without loading anything.
+
+`ldd` cannot stand in: it does not know what the process has loaded already, and so misses torch's libraries.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from moedoctor.system.elf import BadElf, Elf, Symbols, read_elf, read_symbols
+from moedoctor.system.files import matching, real
+from moedoctor.system.process import run
+
+
+@dataclass(frozen=True)
+class Library:
+    """One needed library. A sequence of these is a tree, through `needed_by`."""
+
+    name: str
+    needed_by: Path
+    path: Path | None = None
+    """None if it is not found."""
+    found_by: str | None = None
+    """"RPATH", "LD_LIBRARY_PATH", "RUNPATH", "ld.so.cache", "a default folder", "its path" or "LD_PRELOAD"."""
+    loaded_before: bool = False
+    problem: str | None = None
+    """Why `path` does not load, or why a file of this name was passed over."""
+    lacks_versions: tuple[str, ...] = ()
+
+    @property
+    def is_stub(self) -> bool:
+        return self.path is not None and real(self.path).parent.name == "stubs"
+
+
+class Loader:
+    """The state of one imagined process."""
+
+    def __init__(self, executable: Path | None = None, env: Mapping[str, str] = os.environ) -> None:
+        self.loaded: dict[str, Library] = {}
+        self.not_found: set[str] = set()
+        """What the loaded files asked for in vain."""
+        self.damaged: dict[str, Library] = {}
+        """What they asked for, and found in a state in which it cannot load."""
+        self._env = env
+        self._files: dict[Path, Elf] = {}
+        self._symbols: dict[Path, Symbols] = {}
+        self._program_rpath: list[Path] = []
+        self._program = real(executable) if executable else None
+        for name in re.findall(r"[^\s:]+", env.get("LD_PRELOAD", "")):
+            if path := self._search(name, Elf(Path(name), platform.machine()), []).path:
+                self.load(path, "LD_PRELOAD")
+        if self._program and (program := self._try_read(self._program)):
+            self.load(self._program)
+            self._program_rpath = _rpath(program)
+
+    def load(self, path: Path, found_by: str = "its path") -> None:
+        """From now on this file and what it needs win over every other copy. A file that cannot load is left out."""
+        if elf := self._try_read(path):
+            libraries = self.resolve(path)
+            self.loaded.setdefault(elf.soname or str(path), Library(elf.soname or path.name, path, path, found_by))
+            for library in libraries:
+                if library.path and not library.problem:
+                    self.loaded.setdefault(library.name, library)
+                elif library.path:
+                    self.damaged.setdefault(library.name, library)
+            self.not_found = {*self.not_found, *(each.name for each in libraries if not each.path)} - set(self.loaded)
+
+    def resolve(self, path: Path) -> tuple[Library, ...]:
+        """All that `path` needs, breadth first, stopping at what is loaded already. Raises BadElf for `path` itself."""
+        edges: list[Library] = []
+        chosen: dict[str, Library] = {}
+        queue = deque([(self.read(path), self._program_rpath)])
+        while queue:
+            elf, inherited = queue.popleft()
+            rpath = [*_rpath(elf), *inherited]
+            for name in elf.needed:
+                known = self.loaded.get(name) or chosen.get(name)
+                found = chosen[name] = known or self._search(name, elf, rpath)
+                provider = self._try_read(found.path) if found.path else None
+                if provider and not known:
+                    queue.append((provider, rpath))
+                # A library with no versions at all satisfies every need, with a warning.
+                offered = provider.versions_defined if provider else ()
+                lacking = tuple(each for each in elf.versions_needed.get(name, ()) if offered and each not in offered)
+                if not known or lacking or elf.path == path:
+                    was_loaded = name in self.loaded
+                    edges.append(
+                        Library(name, elf.path, found.path, found.found_by, was_loaded, found.problem, lacking)
+                    )
+        return tuple(edges)
+
+    def undefined(self, wanted: Iterable[str], libraries: Sequence[Library] = ()) -> tuple[str, ...]:
+        """Those of `wanted` that nothing in `libraries`, and nothing loaded before, defines."""
+        left = set(wanted)
+        for path in dict.fromkeys(each.path for each in (*libraries, *self.loaded.values())):
+            if left and path and self._try_read(path):
+                left -= self.symbols(path).defined
+        return tuple(sorted(left))
+
+    def read(self, path: Path) -> Elf:
+        if path not in self._files:
+            self._files[path] = read_elf(path)
+        return self._files[path]
+
+    def symbols(self, path: Path) -> Symbols:
+        if path not in self._symbols:
+            self._symbols[path] = read_symbols(path)
+        return self._symbols[path]
+
+    def _try_read(self, path: Path) -> Elf | None:
+        try:
+            return self.read(path)
+        except BadElf:
+            return None
+
+    def _search(self, name: str, needer: Elf, rpath: list[Path]) -> Library:
+        passed_over = None
+        for path, found_by in self._candidates(name, needer, rpath):
+            if not os.path.exists(path):
+                continue
+            if not os.access(path, os.R_OK):
+                passed_over = f"{path} may not be read"
+                continue
+            try:
+                processor = self.read(path).processor
+            except BadElf as error:
+                return Library(name, needer.path, path, found_by, problem=f"{path} {error}")
+            if processor == needer.processor:
+                # The system resolves links before "..", so the name is shortened only where that keeps the file.
+                short = Path(os.path.normpath(path))
+                return Library(name, needer.path, short if real(short) == real(path) else path, found_by)
+            passed_over = f"{path} is for {processor}"
+        return Library(name, needer.path, problem=passed_over)
+
+    def _candidates(self, name: str, needer: Elf, rpath: list[Path]) -> Iterator[tuple[Path, str]]:
+        if "/" in name:
+            yield _expand(name, needer), "its path"
+            return
+        if not needer.runpath:
+            yield from ((folder / name, "RPATH") for folder in rpath)
+        if listed := self._env.get("LD_LIBRARY_PATH"):
+            yield from ((Path(entry, name).absolute(), "LD_LIBRARY_PATH") for entry in re.split("[:;]", listed))
+        yield from ((_expand(entry, needer) / name, "RUNPATH") for entry in needer.runpath)
+        yield from ((path, "ld.so.cache") for cached, path in self._cache if cached == name)
+        triplet = f"{platform.machine()}-linux-gnu"
+        for folder in (f"lib/{triplet}", "lib64", "lib"):
+            yield from ((Path(root, folder, name), "a default folder") for root in ("/", "/usr"))
+
+    @cached_property
+    def _cache(self) -> list[tuple[str, Path]]:
+        listing = run([shutil.which("ldconfig", path="/sbin:/usr/sbin:/usr/bin") or "ldconfig", "-p"]).stdout
+        return [(name, Path(path)) for name, path in re.findall(r"(?m)^\s+(\S+) \(.*\) => (.+)$", listing)]
+
+
+def loader_with_torch(executable: Path | None, torch: Path | None, env: Mapping[str, str] = os.environ) -> Loader:
+    """A Python process after `import torch`. `torch` is the package's folder."""
+    loader = Loader(executable, env)
+    if torch:
+        entry_points = matching(
+            torch, "lib/libtorch_global_deps.so", "_C.*so", "lib/libtorch_python.so", "lib/libc10.so"
+        )
+        for path in entry_points:
+            loader.load(path)
+        # What the loader does not find, torch looks for in NVIDIA's wheels.
+        for name in sorted(loader.not_found):
+            for path in matching(torch.parent, f"nvidia/*/lib/{name}")[:1]:
+                loader.load(path)
+    return loader
+
+
+def _rpath(elf: Elf) -> list[Path]:
+    return [] if elf.runpath else [_expand(entry, elf) for entry in elf.rpath]
+
+
+def _expand(entry: str, elf: Elf) -> Path:
+    return Path(re.sub(r"\$ORIGIN\b|\$\{ORIGIN\}", lambda _: str(elf.path.absolute().parent), entry)).absolute()

@@ -1,0 +1,205 @@
+"""A package or extension: its copies, its compiled files, and what happens when it is imported."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from packaging.version import Version
+
+from moedoctor.catalog.packages import compiled_names
+from moedoctor.probes.binaries.binary import Binary, inspect_binary, with_other_undefined
+from moedoctor.probes.binaries.loader import Loader
+from moedoctor.probes.binaries.module_import import ModuleImport, import_module, known_entry
+from moedoctor.probes.machine.cuda_libraries import library_version
+from moedoctor.probes.machine.distribution import Distribution, find_distribution, lost_source, owner
+from moedoctor.probes.machine.python import Copy, Python
+from moedoctor.probes.project.needs import Use
+from moedoctor.probes.project.source_tree import TooLarge
+from moedoctor.probes.project.sources import scan_sources
+from moedoctor.system.elf import BadElf, read_symbols
+from moedoctor.system.files import matching, read_text
+from moedoctor.system.process import IMPORT_TIMEOUT
+
+_LOADS_BY_PATH = re.compile(r"\b(load_library|CDLL|LoadLibrary)\(")
+
+
+@dataclass(frozen=True)
+class Installed:
+    copy: Copy
+    distribution: Distribution | None = None
+    owner: str | None = None
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    asked: bool = True
+    """False for one that was looked at only because it is well known."""
+    copies: tuple[Installed, ...] = ()
+    binaries: tuple[Binary, ...] = ()
+    other_python: tuple[Path, ...] = ()
+    """Compiled modules that exist only for another version of Python."""
+    elsewhere: tuple[Path, ...] = ()
+    """Where there is no copy: those that are off this interpreter's import path."""
+    unreadable: tuple[Path, ...] = ()
+    spare_libraries: Mapping[str, Path] = field(default_factory=dict)
+    """For a library that the loader does not find, a file of that very name."""
+    nvrtc: Version | None = None
+    """The version of the NVRTC that it loads."""
+    imported: ModuleImport | None = None
+    is_empty: bool = False
+    """It is a folder with no file in it, which Python imports all the same."""
+    lost_source: str | None = None
+    """Where there is no copy: the folder, now gone, that an editable install points to."""
+    has_entry: bool = False
+    """Of a well-known package: whether it has the submodule that needs its compiled module."""
+    self_loaded: tuple[str, ...] = ()
+    """Libraries of its own that the loader does not find, where its code loads libraries by their paths."""
+    abi_flags: tuple[Use, ...] = ()
+    """Where it has the wrong string ABI: the flags in the sources that it was built from."""
+
+    @property
+    def package(self) -> str:
+        return self.name.partition(".")[0]
+
+    def with_spares(self, library_dirs: Sequence[Path]) -> Module:
+        """Look for what the loader does not find: beside the module's own files, in these folders, in its sources."""
+        absent = _absent_libraries(self.binaries)
+        source = _source(self.copies) if absent else None
+        in_source = [each.parent for each in matching(source, "*.so*", "*/*.so*", "*/*/*.so*")] if source else []
+        folders = reversed([*dict.fromkeys(binary.path.parent for binary in self.binaries), *library_dirs, *in_source])
+        spares = {name: folder / name for folder in folders for name in absent if os.path.isfile(folder / name)}
+        return replace(self, spare_libraries=spares)
+
+
+def probe_module(
+    name: str,
+    python: Python,
+    loader: Loader,
+    *,
+    asked: bool = True,
+    import_timeout: float | None = IMPORT_TIMEOUT,
+) -> Module:
+    """`python` must have been asked for the package and its `compiled_names`. No `import_timeout`, no import."""
+    package = name.partition(".")[0]
+    copies = tuple(
+        Installed(copy, find_distribution(copy.path, python.sys_path), owner(copy.path))
+        for copy in python.copies.get(package, ())
+    )
+    files, unreadable = _compiled_files(name, copies[0] if copies else None, python)
+    usable = [path for path in files if _suits(path, python)]
+    stems = {_stem(path) for path in usable}
+    imported = None
+    if copies and import_timeout:
+        imported = import_module(name, python, copies[0].copy.path, usable, timeout=import_timeout)
+        usable += [each.path for each in imported.failures if each.path not in usable]
+    binaries = tuple(inspect_binary(path, loader) for path in dict.fromkeys(usable))
+    if binaries and not imported:
+        binaries = with_other_undefined(binaries, loader)
+    libraries = [library for binary in binaries for library in binary.libraries]
+    nvrtc = next((each.path for each in libraries if each.path and each.name.startswith("libnvrtc.")), None)
+    return Module(
+        name=name,
+        asked=asked,
+        copies=copies,
+        binaries=binaries,
+        other_python=tuple(path for path in files if _stem(path) not in stems),
+        elsewhere=() if copies else tuple(_off_the_path(package, python)),
+        unreadable=tuple(dict.fromkeys([*unreadable, *(each.path for each in binaries if not each.readable)])),
+        nvrtc=library_version(nvrtc) if nvrtc else None,
+        imported=imported,
+        is_empty=bool(copies) and not unreadable and _is_empty(copies[0].copy.path),
+        has_entry=bool(copies and known_entry(name, copies[0].copy.path)),
+        lost_source=None if copies else lost_source(package, python.sys_path),
+        self_loaded=_self_loaded(copies[0].copy.path, binaries) if copies else (),
+        abi_flags=_abi_flags(_source(copies), binaries),
+    )
+
+
+def _absent_libraries(binaries: Sequence[Binary]) -> set[str]:
+    return {each.name for binary in binaries for each in binary.libraries if not each.path}
+
+
+def _source(copies: Sequence[Installed]) -> Path | None:
+    return copies[0].distribution.source if copies and copies[0].distribution else None
+
+
+def _self_loaded(package: Path, binaries: Sequence[Binary]) -> tuple[str, ...]:
+    own = sorted(_absent_libraries(binaries) & {binary.path.name for binary in binaries})
+    loads = own and any(_LOADS_BY_PATH.search(read_text(script)) for script in matching(package, "**/*.py"))
+    return tuple(own) if loads else ()
+
+
+def _abi_flags(source: Path | None, binaries: Sequence[Binary]) -> tuple[Use, ...]:
+    if source and any(each.cxx11_abi is not None for binary in binaries for each in binary.undefined_torch):
+        with contextlib.suppress(TooLarge):
+            return scan_sources(source).abi_flags
+    return ()
+
+
+def _compiled_files(name: str, winner: Installed | None, python: Python) -> tuple[list[Path], list[Path]]:
+    """The compiled files of `name`, for any Python, and what this user may not read."""
+    package, *inner = name.split(".")
+    files: list[Path] = []
+    unreadable: list[Path] = []
+
+    def note_unreadable(error: OSError) -> None:
+        unreadable.append(Path(error.filename))
+
+    if not inner:
+        for each in (package, *compiled_names(package)):
+            copies = python.copies.get(each, ())
+            files += [copy.path for copy in copies[:1] if copy.path.suffix == ".so"]
+            if not copies:
+                files += [path for site in (Path.cwd(), *python.sys_path) for path in matching(site, f"{each}.*.so")]
+    if winner is None:
+        return files, unreadable
+    root = winner.copy.path.joinpath(*inner)
+    if inner:
+        files += matching(root.parent, f"{root.name}.so", f"{root.name}.*.so")
+    elif winner.distribution and os.path.isdir(root):
+        # Of a module that the import path also has elsewhere, the copy that wins is here already.
+        names = {_stem(path).name for path in files}
+        files += [path for path in winner.distribution.top_level_binaries if _stem(path).name not in names]
+    if os.path.exists(winner.copy.path) and not os.access(winner.copy.path, os.R_OK):
+        unreadable.append(winner.copy.path)
+    elif os.path.isdir(root):
+        for folder, subfolders, entries in os.walk(root, onerror=note_unreadable):
+            subfolders[:] = sorted(each for each in subfolders if each != "__pycache__")
+            paths = [Path(folder, entry) for entry in sorted(entries) if entry.endswith((".so", ".py"))]
+            files += [path for path in paths if path.suffix == ".so"]
+            unreadable += [path for path in paths if not os.access(path, os.R_OK) and not os.path.islink(path)]
+    return files, unreadable
+
+
+def _is_empty(package: Path) -> bool:
+    return os.path.isdir(package) and not any(
+        names for folder, _, names in os.walk(package) if "__pycache__" not in folder
+    )
+
+
+def _stem(path: Path) -> Path:
+    return path.with_name(path.name.partition(".")[0])
+
+
+def _suits(path: Path, python: Python) -> bool:
+    tag = re.search(r"\.(cpython|pypy)[^.]*\.so$", path.name)
+    if not tag or tag[0] in python.extension_suffixes:
+        return True
+    # A library of operators, which is loaded by its path, keeps the name that its builder's Python gave it.
+    try:
+        return not any(symbol.startswith("PyInit_") for symbol in read_symbols(path).defined)
+    except BadElf:
+        return False
+
+
+def _off_the_path(package: str, python: Python) -> Iterator[Path]:
+    prefixes = [python.prefix, os.path.expanduser("~/.local"), os.environ.get("CONDA_PREFIX"), "/usr/local", "/usr"]
+    patterns = [f"lib*/python3*/*-packages/{package}{ending}" for ending in ("", ".py", ".*so", "-*.egg")]
+    for prefix in dict.fromkeys(map(Path, filter(None, [*prefixes, os.environ.get("VIRTUAL_ENV")]))):
+        yield from (path for path in matching(prefix, *patterns) if path.parent not in python.sys_path)

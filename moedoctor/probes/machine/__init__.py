@@ -1,0 +1,1 @@
+"""Read the interpreter, torch, toolkits, compilers, driver and resources of this machine."""

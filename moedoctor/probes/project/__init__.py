@@ -1,0 +1,1 @@
+"""Read what a source tree needs in order to build."""
