@@ -30,7 +30,10 @@ def break_moecore(bare_machine, monkeypatch, tmp_path):
     """Put a copy of moecore first on the import path, with one piece of its portable path replaced."""
 
     def edit(old, new):
-        source = shutil.copytree(Path(__file__).parents[3] / "moecore", tmp_path / "moecore") / "portable.py"
+        source = (
+            shutil.copytree(Path(__file__).parents[3] / "moecore", tmp_path / "moecore")
+            / "backends/portable/__init__.py"
+        )
         assert old in source.read_text()
         source.write_text(source.read_text().replace(old, new))
         (tmp_path / "csrc").symlink_to(Path(__file__).parents[3] / "csrc")
@@ -78,7 +81,7 @@ def test_a_crash_names_the_signal_and_the_check(break_moecore):
     (finding,) = errors(selftest.run(require_gpu=False))
     assert finding.id == "selftest.crashed"
     assert "SIGSEGV" in finding.summary and "portable path on the CPU" in finding.summary
-    assert any("portable.py" in line for line in finding.evidence)
+    assert any("portable/__init__.py" in line for line in finding.evidence)
 
 
 @pytest.mark.parametrize(
