@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MOEDOCTOR := $(BIN)/python -m moedoctor
 
-.PHONY: run test lint install
+.PHONY: run test lint wheel install
 .NOTPARALLEL:
 
 # check also reports what stops other projects' extensions. If something stops moecore, the next two steps say so.
@@ -19,6 +19,11 @@ run: install
 test: install
 	command -v nvcc >/dev/null || $(MOEDOCTOR) build --fetch-toolkit=if-needed
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# A wheel with the kernels inside, for machines without a compiler.
+wheel: install
+	$(MOEDOCTOR) build --wheel dist --fetch-toolkit=if-needed
+	for wheel in dist/moecore-*-manylinux*.whl; do $(BIN)/auditwheel show "$$wheel" || exit; done
 
 lint: install
 	$(BIN)/ruff check .

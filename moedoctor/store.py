@@ -2,26 +2,30 @@
 
 A build is a folder `builds/KEY` that holds the library and its manifest. The library also ends in a seal, which
 says what it was built for and carries a checksum, so that a copy made without the manifest can be verified too.
+A platform wheel of moecore carries one more build, in `moecore/prebuilt`.
 """
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import json
 import os
 import platform
 import struct
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 LIBRARY_NAME = "libmoecore.so"
 MANIFEST_NAME = "manifest.json"
+PREBUILT_FOLDER = "moecore/prebuilt"
 SCHEMA = 1
 OLDEST_CAPABILITY = (8, 0)
 
+_INSTALLED_IN = Path(__file__).resolve().parent.parent
 _SOURCE_SUFFIXES = (".cu", ".cuh", ".h")
 _SEAL_MAGIC = b"moecore seal"
 _SEAL_FOOTER = struct.Struct(f"<I32s{len(_SEAL_MAGIC)}s")  # length of the JSON before it, SHA-256, magic
@@ -48,6 +52,7 @@ class Target:
     archs: tuple[str, ...]
     processor: str
     glibc: str  # the oldest that can load it
+    cuda: str | None = None  # the toolkit's version; the first manifests of format 1 lack it
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Target:
@@ -55,8 +60,10 @@ class Target:
         try:
             if record["schema"] != SCHEMA:
                 raise ValueError(f"its format is {record['schema']!r}, and this release reads format {SCHEMA}")
-            target = cls(str(record["source_hash"]), tuple(record["archs"]), str(record["processor"]), record["glibc"])
+            archs, cuda = tuple(record["archs"]), record.get("cuda")
+            target = cls(str(record["source_hash"]), archs, str(record["processor"]), record["glibc"], cuda)
             _version(target.glibc)
+            _version(cuda or "0")
             min(map(arch_capability, target.archs))
         except KeyError as error:
             raise ValueError(f"it has no {error} entry") from error
@@ -65,7 +72,8 @@ class Target:
         return target
 
     def as_record(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **asdict(self), "archs": list(self.archs)}
+        known = {name: value for name, value in asdict(self).items() if value is not None}
+        return {"schema": SCHEMA, **known, "archs": list(self.archs)}
 
 
 @dataclass(frozen=True)
@@ -88,10 +96,9 @@ def home() -> Path:
 
 
 def source_dir() -> Path:
-    """The kernels' sources: moecore/csrc in an installed wheel, csrc in a checkout."""
-    root = Path(__file__).resolve().parent.parent
-    installed = root / "moecore" / "csrc"
-    return installed if installed.is_dir() else root / "csrc"
+    """The kernels' sources, in an installed moecore, in a moedoctor that was installed alone, or in a checkout."""
+    installed = (_INSTALLED_IN / package / "csrc" for package in ("moecore", "moedoctor"))
+    return next(filter(Path.is_dir, installed), _INSTALLED_IN / "csrc")
 
 
 def read_sources(folder: Path) -> dict[str, bytes]:
@@ -156,49 +163,106 @@ def verify(library: Path) -> Build:
     return Build(library, hashlib.sha256(content).hexdigest(), target)
 
 
-def find(capability: tuple[int, int] | None) -> Build:
-    """The verified library for a GPU of this compute capability; None, for no GPU, accepts any arch.
+def driver_cuda() -> str | None:
+    """The newest CUDA version that the driver supports, or None without a driver. This does not initialise CUDA."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return None
+    return None if failed or not version.value else f"{version.value // 1000}.{version.value % 1000 // 10}"
 
-    $MOECORE_LIBRARY names one outright. In the store, native code comes before PTX, and then the newest.
+
+def find(capability: tuple[int, int] | None, driver: Callable[[], str | None] = driver_cuda) -> Build:
+    """Return the verified library for a GPU of this compute capability, or raise BuildUnavailable.
+
+    $MOECORE_LIBRARY names one outright. Otherwise the store comes before the library that moecore's wheel carries.
+    In the store, native code comes before PTX, and then the newest.
+
+    Args:
+        capability: None, for a machine without a GPU, accepts any architecture and any CUDA version.
+        driver: tells the newest CUDA version that the driver supports, as in "12.4".
     """
     if sys.platform != "linux":
         raise BuildUnavailable(f"the kernels need Linux, and this is {sys.platform}", None, "platform.unsupported")
     if capability is not None and capability < OLDEST_CAPABILITY:
         reason = f"the kernels need {arch_name(OLDEST_CAPABILITY)} or later, and this GPU is {arch_name(capability)}"
         raise BuildUnavailable(reason, None, "arch.unsupported")
-    source_hash = hash_sources(read_sources(source_dir()))
-    cure = "moedoctor build" + (f" --arch {arch_name(capability)}" if capability else "")
+    wanted = _Wanted(hash_sources(read_sources(source_dir())), capability, driver() if capability else None)
     named = os.environ.get("MOECORE_LIBRARY")
     try:
-        if not named:
-            return _search(home(), source_hash, capability)
-        build = verify(Path(named).expanduser().absolute())
-        if misfit := _misfit(build.library, build.target, source_hash, capability):
-            raise misfit
-        return build
+        return wanted.take(Path(named).expanduser().absolute()) if named else _stored_or_prebuilt(wanted)
     except BuildUnavailable as error:
-        if named:
-            error = BuildUnavailable(f"MOECORE_LIBRARY: {error.reason}", error.command, error.finding_id)
-            cure = f"unset MOECORE_LIBRARY; {cure}"
-        raise BuildUnavailable(error.reason, error.command and cure, error.finding_id) from None
+        cure = "moedoctor build" + (f" --arch {arch_name(capability)}" if capability else "")
+        cure += " --fetch-toolkit=if-needed" if error.finding_id == "driver.too-old" else ""
+        reason = f"MOECORE_LIBRARY: {error.reason}" if named else error.reason
+        cure = f"unset MOECORE_LIBRARY; {cure}" if named else cure
+        raise BuildUnavailable(reason, error.command and cure, error.finding_id) from None
 
 
-def _search(store: Path, source_hash: str, capability: tuple[int, int] | None) -> Build:
+@dataclass(frozen=True)
+class _Wanted:
+    """What a library must fit: the installed sources, the GPU and its driver."""
+
+    source_hash: str
+    capability: tuple[int, int] | None
+    driver_cuda: str | None
+
+    def take(self, library: Path) -> Build:
+        build = verify(library)
+        self.check(library, build.target)
+        return build
+
+    def check(self, library: Path, target: Target) -> None:
+        def refuse(finding_id: str, why: str) -> NoReturn:
+            raise BuildUnavailable(f"{library} {why}", "moedoctor build", finding_id)
+
+        if target.source_hash != self.source_hash:
+            hashes = f"{target.source_hash[:12]}, and the installed ones are {self.source_hash[:12]}"
+            refuse("build.stale", f"is stale: it was built from sources {hashes}")
+        if target.processor != platform.machine():
+            refuse("loader.wrong-library", f"is for another processor: {target.processor}, not {platform.machine()}")
+        if shortfall := glibc_shortfall(target.glibc):
+            refuse("loader.glibc-too-old", shortfall)
+        if self.capability is None:
+            return
+        gpu = arch_name(self.capability)
+        if all(arch_capability(arch) > self.capability for arch in target.archs):
+            refuse("arch.not-in-binary", f"is for another GPU: it holds {', '.join(target.archs)}, and this is {gpu}")
+        if target.cuda and self.driver_cuda:
+            built, supported = _version(target.cuda), _version(self.driver_cuda)
+            limit = f"and the driver supports CUDA up to {self.driver_cuda}"
+            # Native code runs on any driver of its major version. PTX needs one at least as new as the toolkit.
+            if built[0] > supported[0]:
+                refuse("driver.too-old", f"was built with CUDA {target.cuda}, {limit}")
+            if built > supported and not is_native(target.archs, self.capability):
+                refuse("driver.too-old", f"has only the PTX of CUDA {target.cuda} for {gpu}, {limit}")
+
+
+def _stored_or_prebuilt(wanted: _Wanted) -> Build:
+    prebuilt = _INSTALLED_IN / PREBUILT_FOLDER / LIBRARY_NAME
+    try:
+        return _search(home(), wanted)
+    except BuildUnavailable:
+        if not prebuilt.exists():
+            raise
+    return wanted.take(prebuilt)
+
+
+def _search(store: Path, wanted: _Wanted) -> Build:
     fitting: list[tuple[Path, Target]] = []
     refusals: list[BuildUnavailable] = []
     for folder in _newest_first(store / "builds"):
         try:
             target = _stored_target(folder)
+            wanted.check(folder / LIBRARY_NAME, target)
         except BuildUnavailable as error:
             refusals.append(error)
-            continue
-        if misfit := _misfit(folder / LIBRARY_NAME, target, source_hash, capability):
-            refusals.append(misfit)
         else:
             fitting.append((folder / LIBRARY_NAME, target))
 
     # A damaged native build is reported, rather than silently replaced by slower PTX.
-    native = [(library, target) for library, target in fitting if capability and is_native(target.archs, capability)]
+    native = [each for each in fitting if wanted.capability and is_native(each[1].archs, wanted.capability)]
     failures = []
     for library, target in native or fitting:
         try:
@@ -233,25 +297,6 @@ def _stored_target(folder: Path) -> Target:
         return Target.from_record(json.loads((folder / MANIFEST_NAME).read_bytes()))
     except (OSError, ValueError):
         return verify(folder / LIBRARY_NAME).target
-
-
-def _misfit(
-    library: Path, target: Target, source_hash: str, capability: tuple[int, int] | None
-) -> BuildUnavailable | None:
-    def refuse(finding_id: str, why: str) -> BuildUnavailable:
-        return BuildUnavailable(f"{library} {why}", "moedoctor build", finding_id)
-
-    if target.source_hash != source_hash:
-        hashes = f"{target.source_hash[:12]}, and the installed ones are {source_hash[:12]}"
-        return refuse("build.stale", f"is stale: it was built from sources {hashes}")
-    if target.processor != platform.machine():
-        return refuse("loader.wrong-library", f"is for another processor: {target.processor}, not {platform.machine()}")
-    if shortfall := glibc_shortfall(target.glibc):
-        return refuse("loader.glibc-too-old", shortfall)
-    if capability is not None and all(arch_capability(arch) > capability for arch in target.archs):
-        held = ", ".join(target.archs)
-        return refuse("arch.not-in-binary", f"is for another GPU: it holds {held}, and this is {arch_name(capability)}")
-    return None
 
 
 def _version(text: str) -> tuple[int, ...]:

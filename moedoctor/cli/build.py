@@ -14,6 +14,7 @@ from moedoctor import store
 from moedoctor.cli import output
 from moedoctor.kernels.build import Reporter, Request, build_kernels
 from moedoctor.kernels.manifest import Manifest
+from moedoctor.kernels.prebuilt import build_wheel
 from moedoctor.system import archs
 
 if TYPE_CHECKING:
@@ -108,6 +109,13 @@ def not_empty(context: click.Context, option: click.Parameter, value: str | None
     callback=_read_manifest,
     help="Rebuild what a manifest records, from nothing, and compare the hashes.",
 )
+@click.option(
+    "--wheel",
+    "wheel_folder",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Make a wheel of moecore in DIR, with kernels for sm_80 to sm_120 inside. Installing it needs no compiler.",
+)
 @output.json_option
 def command(
     requested: tuple[str, ...],
@@ -115,17 +123,20 @@ def command(
     cxx: str | None,
     fetch_toolkit: Literal["always", "if-needed"] | None,
     replay: Manifest | None,
+    wheel_folder: Path | None,
     as_json: bool,
 ) -> None:
     """Build moecore's CUDA kernels into $MOECORE_HOME. Needs no GPU, and no CUDA build of torch."""
     if replay and requested:
         raise click.UsageError("--replay takes the archs from the manifest, so it cannot go with --arch.")
+    if replay and wheel_folder:
+        raise click.UsageError("Choose one of --replay and --wheel.")
     if cuda_home and fetch_toolkit:
         raise click.UsageError("--cuda-home and --fetch-toolkit both choose the toolkit; give one.")
     request = Request(requested, Path(cuda_home).expanduser() if cuda_home else None, cxx, fetch_toolkit, replay)
     started = time.monotonic()
     with contextlib.closing(Display(as_json)) as display:
-        result = build_kernels(request, display)
+        result = build_wheel(request, wheel_folder, display) if wheel_folder else build_kernels(request, display)
 
     build = result.build
     manifest = build.library.with_name(store.MANIFEST_NAME) if build else None
@@ -133,6 +144,8 @@ def command(
         display.note("library", str(build.library))
         display.note("manifest", str(manifest))
         display.note("sha256", build.sha256)
+        if result.wheel:
+            display.note("wheel", f"{result.wheel} ({result.wheel.stat().st_size / 1e6:.1f} MB)")
         if named := os.environ.get("MOECORE_LIBRARY"):
             display.note("note", f"moecore loads {named} instead, until MOECORE_LIBRARY is unset")
         verb = "Reproduced" if replay else "Built"
@@ -146,4 +159,5 @@ def command(
         sha256=build.sha256 if build else None,
         archs=build.archs if build else (),
         cached=result.cached,
+        wheel=result.wheel,
     )

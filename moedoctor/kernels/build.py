@@ -36,6 +36,8 @@ class Request:
     cxx: str | None = None
     fetch_toolkit: Literal["always", "if-needed"] | None = None
     replay: Manifest | None = None
+    glibc: str | None = None
+    """The oldest glibc on which the library must load. By default it need load only on this machine."""
     source_dir: Path = field(default_factory=store.source_dir)
     home: Path = field(default_factory=store.home)
 
@@ -46,6 +48,7 @@ class Result:
     build: store.Build | None = None
     """None if a finding is an error."""
     cached: bool = False
+    wheel: Path | None = None
 
 
 class Reporter:
@@ -126,7 +129,7 @@ def _choose_toolchain(
     wishes = Wishes(request.cuda_home, request.cxx, fetch.fetched_toolkits(request.home), torch_cuda=_torch_cuda())
     if request.replay:
         wishes = _with_recorded(wishes, request.replay.toolchain)
-    trial = functools.partial(compiling.trial, archs=wanted, workspace=workspace)
+    trial = functools.partial(compiling.trial, archs=wanted, workspace=workspace, glibc=request.glibc)
     passed_over: tuple[Finding, ...] = ()
     if request.fetch_toolkit != "always":
         reporter.working("Choosing a toolchain")
@@ -180,7 +183,8 @@ def _risks(recipe: Recipe, driver: Driver) -> Iterator[Finding]:
 
 
 def _replay(recorded: Manifest, recipe: Recipe, workspace: Workspace, reporter: Reporter) -> store.Build:
-    library, rebuilt, _ = compiling.compile_library(recipe, workspace, reporter.progress, cache=None)
+    seals_cuda = recorded.target.cuda is not None
+    library, rebuilt, _ = compiling.compile_library(recipe, workspace, reporter.progress, None, seals_cuda=seals_cuda)
     if rebuilt.sha256 == recorded.sha256:
         return compiling.publish(library, rebuilt, workspace)
     evidence = (f"SHA-256: recorded {recorded.sha256}, now {rebuilt.sha256}", *recorded.differences(rebuilt))

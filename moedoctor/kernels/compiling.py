@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import platform
 import re
 import shutil
@@ -10,12 +9,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.version import Version
+
 from moedoctor import store
 from moedoctor.findings import Finding
 from moedoctor.kernels.cache import Cache, files_read
 from moedoctor.kernels.manifest import Manifest
 from moedoctor.kernels.recipe import Recipe, lay_out, plan
 from moedoctor.kernels.runner import Log, run_ninja
+from moedoctor.system.elf import read_elf
 from moedoctor.system.workspace import Workspace
 from moedoctor.toolchain.failure import FETCH_FIX, BuildFailed, diagnose, disk_full
 from moedoctor.toolchain.pair import Toolchain
@@ -44,10 +46,17 @@ extern "C" int moecore_trial() {
 
 
 def trial(
-    toolchain: Toolchain, archs: Sequence[str], workspace: Workspace, timeout: float = _TRIAL_TIMEOUT
+    toolchain: Toolchain,
+    archs: Sequence[str],
+    workspace: Workspace,
+    timeout: float = _TRIAL_TIMEOUT,
+    glibc: str | None = None,
 ) -> Finding | None:
-    """Compile and link one small kernel as the real ones will be. A pass is remembered."""
-    recipe = plan(toolchain, archs, {"trial.cu": _TRIAL_SOURCE})
+    """Compile and link one small kernel as the real ones will be. A pass is remembered.
+
+    The result must load with `glibc`, or by default on this machine.
+    """
+    recipe = plan(toolchain, archs, {f"trial{glibc or ''}.cu": _TRIAL_SOURCE})
     cache = Cache(workspace, recipe)
     if cache.get(None):
         return None
@@ -62,7 +71,9 @@ def trial(
         unknown = Finding("toolchain.trial-failed", "error", "The toolkit and the compiler fail a trial compile")
         return _explain(log, unknown, workspace)
     # conda's compilers bring a glibc of their own to link against.
-    if shortfall := store.glibc_shortfall(_oldest_glibc((folder / store.LIBRARY_NAME).read_bytes())):
+    needed = _oldest_glibc(folder / store.LIBRARY_NAME)
+    too_new = glibc and Version(needed) > Version(glibc) and f"needs glibc {needed}, and a wheel may need only {glibc}"
+    if shortfall := too_new or store.glibc_shortfall(needed):
         return Finding("loader.glibc-too-old", "error", f"What this compiler links {shortfall}", fixes=(FETCH_FIX,))
     cache.put(None, b"passed", files_read(recipe.units[0], folder))
     return None
@@ -84,9 +95,12 @@ def make(recipe: Recipe, workspace: Workspace, on_progress: OnProgress) -> tuple
 
 
 def compile_library(
-    recipe: Recipe, workspace: Workspace, on_progress: OnProgress, cache: Cache | None
+    recipe: Recipe, workspace: Workspace, on_progress: OnProgress, cache: Cache | None, *, seals_cuda: bool = True
 ) -> tuple[bytes, Manifest, set[str]]:
-    """Returns the sealed library, its manifest, and the files that the compiler read."""
+    """Returns the sealed library, its manifest, and the files that the compiler read.
+
+    `seals_cuda` is false to reproduce a library whose seal does not name the toolkit.
+    """
     folder = workspace.scratch()
     lay_out(recipe, folder)
     inputs: set[str] = set()
@@ -116,9 +130,10 @@ def compile_library(
         unknown = Finding("build.source-error", "error", "The kernels do not compile")
         raise BuildFailed(_explain(log, unknown, workspace))
 
-    image = (folder / store.LIBRARY_NAME).read_bytes()
-    target = store.Target(store.hash_sources(recipe.sources), recipe.archs, platform.machine(), _oldest_glibc(image))
-    library = store.seal(image, target)
+    linked, source_hash = folder / store.LIBRARY_NAME, store.hash_sources(recipe.sources)
+    cuda = str(recipe.toolchain.cuda_version) if seals_cuda else None
+    target = store.Target(source_hash, recipe.archs, platform.machine(), _oldest_glibc(linked), cuda)
+    library = store.seal(linked.read_bytes(), target)
     manifest = Manifest.of(recipe, target, library)
     workspace.write(workspace.home / "logs" / f"moecore-{manifest.sha256[:16]}.log", log.text.encode())
     return library, manifest, inputs
@@ -150,7 +165,7 @@ def _stored(cache: Cache, workspace: Workspace) -> store.Build | None:
         manifest = Manifest.read(folder / store.MANIFEST_NAME)
     except (store.BuildUnavailable, OSError, ValueError):
         return None
-    return build if build.sha256 == manifest.sha256 == sha256 else None
+    return build if build.target.cuda and build.sha256 == manifest.sha256 == sha256 else None
 
 
 def _explain(log: Log, unknown: Finding, workspace: Workspace) -> Finding:
@@ -161,15 +176,8 @@ def _explain(log: Log, unknown: Finding, workspace: Workspace) -> Finding:
     return replace(finding, evidence=(*finding.evidence, workspace.keep_log(log.text)))
 
 
-def _oldest_glibc(image: bytes) -> str:
-    """The newest symbol version that the library asks for."""
-    from elftools.elf.elffile import ELFFile
-    from elftools.elf.gnuversions import GNUVerNeedSection
-
-    needed = [(2, 0)]
-    for section in ELFFile(io.BytesIO(image)).iter_sections():
-        if isinstance(section, GNUVerNeedSection):
-            for name in (entry.name for _, entries in section.iter_versions() for entry in entries):
-                if numbered := re.match(r"GLIBC_(\d+)\.(\d+)", name.replace("ABI_DT_RELR", "2.36")):
-                    needed.append((int(numbered[1]), int(numbered[2])))
-    return "{}.{}".format(*max(needed))
+def _oldest_glibc(library: Path) -> str:
+    """The oldest glibc that has every symbol version that the library asks for."""
+    names = " ".join(name for names in read_elf(library).versions_needed.values() for name in names)
+    versions = re.findall(r"GLIBC_([0-9]+\.[0-9]+)", names.replace("ABI_DT_RELR", "2.36"))
+    return max(["2.0", *versions], key=Version)

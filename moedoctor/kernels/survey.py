@@ -62,7 +62,7 @@ def probe_kernels(
 ) -> Kernels:
     """`quick` only looks in the store."""
     capabilities = sorted({gpu.capability for gpu in driver.gpus})
-    builds = tuple(map(_look_up, capabilities)) or (_look_up(None),)
+    builds = tuple(_look_up(each, driver) for each in capabilities) or (_look_up(None, driver),)
     if quick:
         return Kernels(builds=builds)
     chosen = archs.choose(requested, capabilities, os.getenv("TORCH_CUDA_ARCH_LIST", ""))
@@ -101,8 +101,10 @@ def _trial(toolchain: Toolchain, wanted: tuple[str, ...]) -> Finding | None:
         raise
 
 
-def _look_up(capability: tuple[int, int] | None) -> StoredBuild:
+def _look_up(capability: tuple[int, int] | None, driver: Driver) -> StoredBuild:
     try:
-        return StoredBuild(capability, store.find(capability).library)
+        return StoredBuild(
+            capability, store.find(capability, lambda: str(driver.cuda) if driver.cuda else None).library
+        )
     except store.BuildUnavailable as error:
         return StoredBuild(capability, problem=str(error))

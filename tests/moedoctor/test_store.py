@@ -105,3 +105,35 @@ def test_it_imports_nothing_heavy():
     code = "import sys, moedoctor.store; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=Path(store.__file__).parents[1], text=True)
     assert not {"torch", "moecore", "click", "rich", "filelock", "elftools"} & set(modules.split())
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "taken"),
+    [((9, 0), "13.0", "13.0.88"), ((9, 0), "12.0", "12.9.86"), ((12, 0), "12.9", "12.9.86"), ((12, 0), "12.8", "12.4")],
+)
+def test_a_build_that_the_driver_cannot_run_gives_way_to_an_older_one(add, capability, driver, taken):
+    for cuda in ("12.4", "12.9.86", "13.0.88"):
+        add("sm_90", cuda=cuda)
+    assert store.find(capability, lambda: driver).target.cuda == taken
+
+
+def test_the_driver_itself_is_asked_and_the_reason_names_both_versions(add, tmp_path):
+    add("sm_90", cuda="13.0.88")
+    source = b"int cuDriverGetVersion(int* version) { *version = 12040; return 0; }"
+    subprocess.run(["gcc", "-shared", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"], input=source, check=True)
+    code = "from moedoctor import store; store.find((9, 0))"
+    env = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
+    error = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True).stderr
+    assert "built with CUDA 13.0.88, and the driver supports CUDA up to 12.4" in error and "--fetch-toolkit" in error
+
+
+def test_the_wheels_library_serves_until_a_local_build_fits(add, tmp_path, monkeypatch):
+    sources = store.source_dir()
+    monkeypatch.setattr(store, "source_dir", lambda: sources)
+    monkeypatch.setattr(store, "_INSTALLED_IN", tmp_path / "site")
+    (tmp_path / "site/moecore").mkdir(parents=True)
+    prebuilt = add("sm_80", "sm_90").parent.rename(tmp_path / "site" / store.PREBUILT_FOLDER) / store.LIBRARY_NAME
+    add("sm_90", source_hash="old")
+    assert store.find((9, 0)).library == prebuilt
+    assert add("sm_90") == store.find((9, 0)).library
+    assert store.find((8, 0)).library == prebuilt
