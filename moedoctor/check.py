@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import re
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,8 +29,8 @@ from moedoctor.probes.machine.search_paths import probe_search_paths, wheel_root
 from moedoctor.probes.machine.toolkit import Toolkit, find_toolkits
 from moedoctor.probes.machine.torch_tools import ExtensionTools, predict_extension_tools
 from moedoctor.probes.project.survey import probe_project
-from moedoctor.system.files import matching, path_folders, read_text
-from moedoctor.system.process import remembering_hangs, threads, without_each
+from moedoctor.system.files import matching, path_folders, read_text, real
+from moedoctor.system.process import remembering_hangs, setting, threads, without_each
 from moedoctor.toolchain.fetch import find_conda
 from moedoctor.toolchain.trial import ExtensionTrial, try_extension
 from moedoctor.toolchain.variable_search import find_cure, is_plain_failure
@@ -63,12 +64,24 @@ _RECORDED_VARIABLES = (
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
 
 
+@contextlib.contextmanager
+def _off_the_import_path(project: Path | None) -> Iterator[None]:
+    """Within this, child interpreters import nothing from the working directory, nor from `project` by PYTHONPATH."""
+    changes = {}
+    if project:
+        entries = os.environ.get("PYTHONPATH", "").split(":")
+        kept = (entry for entry in entries if entry and not real(entry).is_relative_to(real(project)))
+        changes = {"PYTHONSAFEPATH": "1", "PYTHONPATH": ":".join(kept)}
+    with setting(changes):
+        yield
+
+
 def gather_facts(executable: str | Path = sys.executable, request: Request | None = None) -> Facts:
     """Probes run side by side, so that the slow and the hung use up their time together."""
     request = request or Request()
     quick = request.quick
     packages = [*(name.partition(".")[0] for name in request.modules), *([] if request.modules else KNOWN_PACKAGES)]
-    with remembering_hangs(), threads() as pool:
+    with _off_the_import_path(request.project), remembering_hangs(), threads() as pool:
         driver = pool.submit(examine_driver, start_cuda=not quick)
         tools = pool.submit(predict_extension_tools)
         wanted = ["moecore", *packages, *(name for package in packages for name in compiled_names(package))]

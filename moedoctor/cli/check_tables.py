@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -209,7 +210,9 @@ def _project(project: Project, verbose: bool) -> Iterator[Row]:
     yield "Sources", f"{kernels} CUDA, {len(needs.units) - kernels} C or C++"
     yield from _labelled("Headers", listed(needs.cuda_headers, project.headers))
     yield from _labelled("Libraries", listed(needs.libraries, project.libraries))
-    yield "Uses", ", ".join(use.name for use in needs.features if use.certain) or "nothing tied to a release"
+    yield "Uses", ", ".join(use.name for use in needs.features) or "nothing tied to a release"
+    yield "Not seen", "; ".join(filter(None, [some(needs.other_build_files), "what the build works out as it runs"]))
+    yield "To be sure", shlex.join(["moedoctor", "install", str(project.root)])
 
 
 def _describe_found(found: Found) -> str:

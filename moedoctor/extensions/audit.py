@@ -85,7 +85,7 @@ class Audit:
             kernels = [unit.name for unit in needs.units if unit.suffix == ".cu"]
             return "The wheel has no GPU code", f"The source has {some(kernels)}."
         uses = [use for use in (*needs.libraries, *needs.cuda_headers) if use.certain]
-        if needs.uses_cuda and not has_kernels and not any(map(_CUDA_NAME.match, names)):
+        if any(use.certain for use in needs.cuda_headers) and not has_kernels and not any(map(_CUDA_NAME.match, names)):
             first = next(use for use in needs.cuda_headers if use.certain)
             return "The wheel was built without CUDA", f"The source uses {first.name} at {first.where}."
         nccl = next((use for use in uses if use.name == "nccl"), None)

@@ -66,8 +66,7 @@ def build_targets(facts: Facts) -> Iterator[Finding]:
         if not needs or (needs.has_kernels and not needs.names_archs and not needs.arch_lookalikes):
             summary = f"With no GPU, and none named in {_VARIABLE}, torch cannot compile .cu files"
             fix = _set_list(facts, list(map(_dotted, facts.target_sms)))
-            is_certain = needs and not needs.unread
-            yield Finding("build.no-arch", "error" if is_certain else "warning", summary, fixes=(fix,))
+            yield Finding("build.no-arch", "warning", summary, fixes=(fix,))
 
 
 def project_targets(facts: Facts, project: Project) -> Iterator[Finding]:
@@ -89,7 +88,7 @@ def project_targets(facts: Facts, project: Project) -> Iterator[Finding]:
         evidence = (*(f"{arch} at {asked[arch].where}" for arch in unknown[:4]), _known_to_nvcc(facts))
         evidence += () if certain else (UNDECIDED,)
         fixes = (Fix("Take those out of the project's list."), Fix(f"Use a toolkit that knows {unknown[0]}."))
-        yield Finding("arch.unsupported", "error" if certain else "warning", summary, evidence, fixes)
+        yield Finding("arch.unsupported", "warning", summary, evidence, fixes)
     elif uses and all(use.certain for use in uses):
         codes = _codes(tuple(use.name for use in uses))
         for sm in [sm for sm in facts.target_sms if not any(code.runs_on(sm) for code in codes)][:1]:

@@ -1,4 +1,8 @@
-"""A source tree against this machine."""
+"""A source tree against this machine.
+
+Only what a file that is certain to be compiled includes or uses can be an error. What a build script says is a
+prediction, and so a warning.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +24,7 @@ from moedoctor.rules.fixes import pip, some
 from moedoctor.rules.installation import stale_build
 from moedoctor.rules.toolkit import switch_toolkit
 
-_LARGE_PROJECT = 20
 _MAY_NOT_MATTER = "The build may leave that part out, or look in a folder that it works out when it runs."
-_ROOT_VARIABLE = re.compile(r"CUDA_?(TOOLKIT_|INSTALL_)?(HOME|PATH|ROOT|DIR|ROOT_DIR)?")
 _IN_CODE = re.compile(r".*\.(c|cc|cpp|cxx|cu|h|hpp|hxx|cuh|inl|inc):")
 _FEATURES = {f"{feature.product} {feature.title}": feature for feature in FEATURES}
 
@@ -42,7 +44,7 @@ def needs(facts: Facts) -> Iterator[Finding]:
         yield Finding("probe.failed", "error", "The project could not be read", (project.problem,), (fix,))
         return
     if project.needs.unread:
-        yield Finding("probe.failed", "warning", "A build script could not be read", project.needs.unread[:3])
+        yield Finding("probe.failed", "warning", "A part of the project could not be read", project.needs.unread[:3])
     if not project.needs.units and not project.needs.absent_units:
         yield Finding("probe.failed", "warning", f"No C, C++ or CUDA source was found in {project.root}")
     for rule in (_prerequisites, _absent_sources, _headers, _libraries, _flags, arch.project_targets, _isolation):
@@ -76,19 +78,19 @@ def _absent_sources(facts: Facts, project: Project) -> Iterator[Finding]:
     elif absent := list(project.needs.absent_units):
         fix = Fix("Clone the project with its submodules: this copy, or the archive that it came from, is not whole.")
         yield Finding(
-            "build.source-missing", "error", "setup.py lists sources that are not there", _places(absent), (fix,)
+            "build.source-missing", "warning", "setup.py lists sources that are not there", _places(absent), (fix,)
         )
 
 
 def _headers(facts: Facts, project: Project) -> Iterator[Finding]:
     absent = {name: found for name, found in project.headers.items() if not found.path}
-    if gone := [use for use in project.needs.torch_headers if use.certain and use.name in absent]:
-        # A torch without CUDA lacks some headers for that reason alone.
-        gone = [use for use in gone if facts.torch_has_cuda or not re.search("(?i)cuda|nccl|cudnn", use.name)]
+    gone = [use for use in project.needs.torch_headers if use.name in absent]
+    # A torch without CUDA lacks some headers for that reason alone.
+    gone = [use for use in gone if facts.torch_has_cuda or not re.search("(?i)cuda|nccl|cudnn", use.name)]
     if gone:
         summary = f"The project includes headers that torch {facts.torch and facts.torch.version} does not have"
         fix = Fix("Use a release of the project that is written for this torch, or the torch that it was written for.")
-        yield Finding("torch.api-removed", "error", summary, _places(gone), (fix,))
+        yield Finding("torch.api-removed", _severity(*gone), summary, _places(gone), (fix,))
     if not libraries.toolkit_is_settled(facts):
         return
     unmet = {use.where for use, _ in _unmet_features(facts, project)}
@@ -111,7 +113,7 @@ def _unmet_features(facts: Facts, project: Project) -> Iterator[tuple[Use, Versi
     }
     for use in project.needs.features:
         feature = _FEATURES[use.name]
-        if use.certain and isinstance(version := versions[feature.product], Version):
+        if isinstance(version := versions[feature.product], Version):
             too_old = feature.since and version.release[:2] < Version(feature.since).release
             if too_old or (feature.removed and version.release[:2] >= Version(feature.removed).release):
                 yield use, version
@@ -127,7 +129,11 @@ def _features(facts: Facts, project: Project) -> Iterator[Finding]:
             if product == "CUDA" and facts.torch and facts.torch.cuda and facts.torch.cuda >= Version(feature.since):
                 fixes[:0] = switch_toolkit(facts)
             yield Finding(
-                "toolkit.too-old" if product == "CUDA" else "nccl.version", "error", summary, evidence, tuple(fixes)
+                "toolkit.too-old" if product == "CUDA" else "nccl.version",
+                _severity(use),
+                summary,
+                evidence,
+                tuple(fixes),
             )
         else:
             summary = (
@@ -136,7 +142,7 @@ def _features(facts: Facts, project: Project) -> Iterator[Finding]:
             fix = Fix(f"Use a newer release of the project, or {product} before {feature.removed}.")
             edits = (Fix(f"Use {feature.instead} there."),) if feature.instead else ()
             finding_id = "toolkit.too-new" if product == "CUDA" else "torch.api-removed"
-            yield Finding(finding_id, "error", summary, evidence, (*edits, fix))
+            yield Finding(finding_id, _severity(use), summary, evidence, (*edits, fix))
 
 
 def _libraries(facts: Facts, project: Project) -> Iterator[Finding]:
@@ -144,30 +150,26 @@ def _libraries(facts: Facts, project: Project) -> Iterator[Finding]:
         found, is_cudas = project.libraries[use.name], re.match("cu|nv|nccl", use.name)
         # Any other library below a condition is one that the build looks for first.
         if not found.path and (libraries.toolkit_is_settled(facts) if is_cudas else use.certain):
-            # A large project often builds or locates other libraries in ways that cannot be read.
-            severity: Severity = _severity(use) if is_cudas or len(project.needs.units) < _LARGE_PROJECT else "warning"
-            why = f"{use.where} asks for it." + ("" if severity == "error" else f" {_MAY_NOT_MATTER}")
-            yield libraries.missing_library(facts, use.name, found, severity, why)
+            why = f"{use.where} asks for it. {_MAY_NOT_MATTER}"
+            yield libraries.missing_library(facts, use.name, found, "warning", why)
 
 
 def _flags(facts: Facts, project: Project) -> Iterator[Finding]:
-    if not project.needs.uses_torchs_cxx:
-        return
     torch, abi, standards = facts.torch, facts.torch_cxx11_abi, project.needs.standards
     oldest = torch.cpp_extension.oldest_standard if torch and torch.cpp_extension else None
     too_old = [use for use in standards if oldest and int(use.name) < oldest]
     # A script that chooses between standards is taken to choose well.
-    if too_old and (_severity(*too_old) == "error" or len(too_old) == len(standards)):
+    if too_old and (any(use.certain for use in too_old) or len(too_old) == len(standards)):
         summary = f"The project asks for C++{too_old[0].name}, and torch's headers need C++{oldest}"
         fix = Fix(f"Remove that flag, so that torch chooses, or make it -std=c++{oldest}.")
         evidence = tuple(f"-std=c++{use.name} at {use.where}" for use in too_old[:8])
-        evidence += () if _severity(*too_old) == "error" else (UNDECIDED,)
-        yield Finding("compiler.cxx-standard", _severity(*too_old), summary, evidence, (fix,))
+        evidence += () if any(use.certain for use in too_old) else (UNDECIDED,)
+        yield Finding("compiler.cxx-standard", "warning", summary, evidence, (fix,))
     flags = project.needs.abi_flags
     for use in flags:
         if abi is not None and int(use.name) != abi and (use.certain or len(flags) == 1):
             summary = f"The project sets _GLIBCXX_USE_CXX11_ABI={use.name}, and torch was built with {abi:d}"
-            yield Finding("abi.cxx11-mismatch", _severity(use), summary, (use.where,), (Fix("Remove that flag."),))
+            yield Finding("abi.cxx11-mismatch", "warning", summary, (use.where,), (Fix("Remove that flag."),))
 
 
 def _fixed_paths(facts: Facts, project: Project) -> Iterator[Finding]:
@@ -182,18 +184,18 @@ def _fixed_paths(facts: Facts, project: Project) -> Iterator[Finding]:
         fixes = [Fix(f"Change those lines to {toolkit.root}, or take a release of the project that reads CUDA_HOME.")]
         if fixed.version and facts.torch and facts.torch.cuda and fixed.version.major == facts.torch.cuda.major:
             fixes.insert(0, Fix("Build with that toolkit throughout.", export(CUDA_HOME=home)))
-        if all(_ROOT_VARIABLE.fullmatch(use.default_of or "") for use in uses):
-            named = export(**{str(use.default_of): toolkit.root for use in uses})
-            fixes.insert(0, Fix("That is only its default: name torch's toolkit.", named))
         # A compiler ignores a -I or -L folder that is absent. Code that runs nvcc or NVRTC cannot.
-        at_run_time = [use for use in uses if _IN_CODE.match(use.where) or "/bin" in use.name]
+        in_code = [use for use in uses if _IN_CODE.match(use.where)]
         mixes = fixed.version and toolkit.version and fixed.version.major != toolkit.version.major
+        matters = fixed.target or in_code or any("/bin" in use.name for use in uses)
+        severity = _severity(*in_code) if mixes or not fixed.version else "warning"
         recorded = [f"The module would need {name}, from there." for name in fixed.foreign_libraries]
-        breaks = bool(at_run_time and not fixed.version)
         effect = Finding("toolkit.headers-missing", "error", "What it compiles finds neither nvcc nor CUDA's headers")
-        severity: Severity = _severity(*uses) if mixes or recorded or breaks else "warning" if fixed.target else "info"
-        consequences = (effect,) if breaks and severity == "error" else ()
-        yield Finding("toolkit.bad-home", severity, summary, (*_places(uses), *recorded), tuple(fixes), consequences)
+        consequences = (effect,) if severity == "error" and not fixed.version else ()
+        evidence = (*_places(uses), *recorded)
+        yield Finding(
+            "toolkit.bad-home", severity if matters else "info", summary, evidence, tuple(fixes), consequences
+        )
 
 
 def _isolation(facts: Facts, project: Project) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ def matching(folder: str | Path, *patterns: str) -> list[Path]:
     return [
         Path(folder, name)
         for pattern in patterns
-        for name in sorted(glob.glob(pattern, root_dir=folder, recursive=True), key=_numbers_then_name, reverse=True)
+        for name in sorted(glob.glob(pattern, root_dir=folder), key=_numbers_then_name, reverse=True)
     ]
 
 
@@ -43,7 +43,9 @@ def path_folders(env: Mapping[str, str]) -> list[Path]:
 
 
 def read_text(path: str | Path, limit: int = 1 << 20) -> str:
-    """The start of a file; empty if it cannot be read."""
+    """The start of a file; empty if it cannot be read, or is a pipe or a device, which may never end."""
+    if not os.path.isfile(path):
+        return ""
     try:
         with open(path, encoding="utf-8", errors="surrogateescape") as file:
             return file.read(limit)

@@ -136,6 +136,19 @@ def without_each(*variables: str) -> dict[str, dict[str, str]]:
 
 
 @contextlib.contextmanager
+def setting(variables: Mapping[str, str]) -> Iterator[None]:
+    """Within this, this process and its children have these environment variables."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
 def remembering_hangs() -> Iterator[None]:
     """Within this, a command that hung is not waited for a second time."""
     _hung.append({})

@@ -19,11 +19,11 @@ from moedoctor.probes.machine.cuda_libraries import library_version
 from moedoctor.probes.machine.distribution import Distribution, find_distribution, lost_source, owner
 from moedoctor.probes.machine.python import Copy, Python
 from moedoctor.probes.project.needs import Use
-from moedoctor.probes.project.source_tree import TooLarge
 from moedoctor.probes.project.sources import scan_sources
 from moedoctor.system.elf import BadElf, read_symbols
 from moedoctor.system.files import matching, read_text
 from moedoctor.system.process import IMPORT_TIMEOUT
+from moedoctor.system.trees import TooLarge, walk
 
 _LOADS_BY_PATH = re.compile(r"\b(load_library|CDLL|LoadLibrary)\(")
 
@@ -131,8 +131,10 @@ def _source(copies: Sequence[Installed]) -> Path | None:
 
 def _self_loaded(package: Path, binaries: Sequence[Binary]) -> tuple[str, ...]:
     own = sorted(_absent_libraries(binaries) & {binary.path.name for binary in binaries})
-    loads = own and any(_LOADS_BY_PATH.search(read_text(script)) for script in matching(package, "**/*.py"))
-    return tuple(own) if loads else ()
+    with contextlib.suppress(TooLarge):
+        if own and any(_LOADS_BY_PATH.search(read_text(path)) for path in walk(package) if path.suffix == ".py"):
+            return tuple(own)
+    return ()
 
 
 def _abi_flags(source: Path | None, binaries: Sequence[Binary]) -> tuple[Use, ...]:

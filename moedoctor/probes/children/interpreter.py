@@ -55,7 +55,7 @@ def search_path() -> list[tuple[str, str]]:
     python_path = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry}
     own = set(site.getsitepackages([sys.prefix])) if hasattr(site, "getsitepackages") else set()
     entries = []
-    if not getattr(sys.flags, "safe_path", False) and os.path.exists("/proc/self/cwd/."):
+    if not os.environ.get("PYTHONSAFEPATH") and os.path.exists("/proc/self/cwd/."):
         entries.append((os.path.realpath("/proc/self/cwd"), "working directory"))
     for entry in sys.path:
         if entry in own:

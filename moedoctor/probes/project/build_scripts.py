@@ -1,4 +1,7 @@
-"""Read what a setup.py, or another script that builds an extension, passes to the compiler. It is never run."""
+"""List the string literals of a setup.py, or of another script that builds an extension.
+
+The script is never run, and no value is followed through a variable.
+"""
 
 from __future__ import annotations
 
@@ -6,33 +9,30 @@ import ast
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from moedoctor.probes.project.preprocessor import Truth, both, evaluate, negation
-from moedoctor.probes.project.script_strings import composed_strings
+from moedoctor.probes.project.preprocessor import evaluate
 
-_OTHER_PLATFORM = re.compile(r"(?i)(^|_)(rocm|hip|windows|darwin|macos|npu|xpu|musa)(_|$)")
+_OTHER_PLATFORM = re.compile(r"(?i)(^|[_.])(rocm|hip|windows|darwin|macos|mps|metal|npu|xpu|musa)([_.]|$)")
+_ON_LINUX = {"sys.platform": "linux", "platform.system": "Linux", "os.name": "posix", "__name__": "__main__"}
 _ROLES = {
-    "library": re.compile(r"(^|_)(libraries|libs)$"),
+    "library": re.compile(r"(^|[_.])(libraries|libs)$"),
     "macro": re.compile(r"macros$"),
     "include_dir": re.compile(r"include_(dirs|paths)$"),
     "library_dir": re.compile(r"lib(rary)?_(dirs|paths)$"),
-    "source": re.compile(r"(^|_)(sources|srcs|source_files)$"),
-    "arch_list": re.compile(r"environ\[.torch_cuda_arch_list.\]$"),
+    "source": re.compile(r"(^|[_.])(sources|srcs|source_files)$"),
+    "arch_list": re.compile(r"environ\.torch_cuda_arch_list$"),
     "nvcc_flag": re.compile(r"nvcc"),
 }
-_WHOLE_NAMES = ("library", "source", "arch_list")
-_FOLDER_FLAGS = {"-I": "include_dir", "-L": "library_dir"}
-_LOOKS = (ast.Call, ast.Compare)
-_PLATFORM = {"platform": "linux", "system": "Linux", "name": "posix"}
+FOLDER_ROLES = {"-I": "include_dir", "-L": "library_dir"}
 
 
 @dataclass(frozen=True)
 class Literal:
-    text: str
-    line: int
-    certain: bool
+    text: str = ""
+    line: int = 0
+    certain: bool = True
     """False below a condition that cannot be decided."""
     role: str | None = None
     """What the list that it goes into is named for: one of the keys of `_ROLES`. With "computed_" before a folder's
@@ -41,113 +41,95 @@ class Literal:
     """The same for the items of one list."""
     is_fallback: bool = False
     """It is the default of a look-up, or one of several alternatives."""
-    is_likely: bool = True
-    """Certain, or below plain switches such as `if use_cuda`, which are taken to be on. A look at the machine or at
-    the command line may go either way."""
     is_whole: bool = True
-    """False if the script joins to it a value that is not known."""
+    """False if the script joins another value to it."""
 
 
-def read_literals(source: str | bytes, env: Mapping[str, str]) -> list[Literal]:
-    """The strings of a script, without those in branches that Linux and these variables do not take.
+def read_literals(source: bytes, env: Mapping[str, str]) -> Iterator[Literal]:
+    """Yield the strings of a script, without those in branches that Linux and these variables plainly do not take.
 
-    Raises SyntaxError.
+    Raises SyntaxError or ValueError, and RecursionError or MemoryError for code that is nested too deeply.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        tree = ast.parse(source)
-    switches: dict[str, Any] = {}
-    doubtful: set[int] = set()
-    joins = (node for node in ast.walk(tree) if isinstance(node, ast.JoinedStr | ast.BinOp))
-    fragments = {part for node in joins for part in ast.iter_child_nodes(node)}
-    composed = composed_strings(tree)
-
-    def leaf(node: ast.expr) -> Any:
-        match node:
-            case ast.Call(func=function, args=[ast.Constant(value=str(name)), *default]) if ast.unparse(
-                function
-            ).endswith(("environ.get", "getenv")):
-                return env.get(name, (evaluate(default[0], leaf) if default else ""))
-            case ast.Call(func=ast.Name(id="int" | "bool"), args=[argument]):
-                value = evaluate(argument, leaf)
-                return int(value) if re.fullmatch("[0-9]{1,9}", str(value)) else None
-            case ast.Attribute(value=ast.Name(), attr=name) | ast.Call(func=ast.Attribute(attr=name), args=[]) if (
-                name in _PLATFORM and ast.unparse(node) in ("sys.platform", "os.name", "platform.system()")
-            ):
-                return _PLATFORM[name]
-            case (
-                ast.Name(id=name)
-                | ast.Attribute(attr=name)
-                | ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name))
-            ):
-                return False if _OTHER_PLATFORM.search(name) else switches.get(name)
-        return None
-
-    def walk(node: ast.AST, state: Truth, role: str | None, group: int, fallback: bool) -> Iterator[Literal]:
-        children: list[tuple[Any, Truth]] = [(child, state) for child in ast.iter_child_nodes(node)]
-        own_roles: dict[ast.AST, str | None] = {}
-        is_likely = id(node) not in doubtful
+        pending: list[tuple[ast.AST, Literal]] = [(ast.parse(source), Literal())]
+    while pending:
+        node, context = pending.pop()
         match node:
             case ast.Constant(value=str(text)):
-                is_whole = node not in fragments
-                yield Literal(text, node.lineno, state is True, role, group or id(node), fallback, is_likely, is_whole)
-            case ast.Name(id=name, ctx=ast.Load()) | ast.Attribute(attr=name) if role in _FOLDER_FLAGS.values():
-                yield Literal(name, node.lineno, False, f"computed_{role}")
-            case ast.expr() if id(node) in composed:
-                for text in composed[id(node)]:
-                    yield Literal(text, node.lineno, state is True, role, group or id(node), fallback, is_likely)
-                return
-            case ast.Expr(value=ast.Constant()) | ast.Raise() | ast.Assert() | ast.Compare():
-                return
-            case ast.If(test=test) | ast.IfExp(test=test):
-                taken = evaluate(test, leaf)
-                if taken is None and isinstance(node, ast.If) and [type(each) for each in node.orelse] == [ast.Raise]:
-                    taken = True  # The build goes on in no other way.
-                is_main = "__name__" in ast.unparse(test)
-                if taken is None and not is_main and any(isinstance(each, _LOOKS) for each in ast.walk(test)):
-                    doubtful.update(id(each) for each in ast.walk(node))
-                taken = True if is_main else taken
-                arms = ((node.body, both(state, taken)), (node.orelse, both(state, negation(taken))))
-                children = [(each, truth) for arm, truth in arms for each in (arm if isinstance(arm, list) else [arm])]
-            case ast.Assign(targets=[target]) | ast.AugAssign(target=target) | ast.AnnAssign(target=target):
-                role = _role(ast.unparse(target))
-                if isinstance(target, ast.Name):
-                    is_plain = state and isinstance(node, ast.Assign)
-                    switches[target.id] = evaluate(node.value, leaf) if is_plain and node.value else None
-            case ast.keyword(arg=str(name)):
-                role = _role(name)
-            case ast.Call(func=ast.Attribute(value=receiver, attr="append" | "extend" | "insert")):
-                role = _role(ast.unparse(receiver))
-            case ast.Call(func=ast.Attribute(attr="setdefault"), args=[ast.Constant(value="TORCH_CUDA_ARCH_LIST"), _]):
-                role, children = "arch_list", [] if "TORCH_CUDA_ARCH_LIST" in env else children
-            case ast.Call(func=function, args=[_, sources, *_]) if ast.unparse(function).endswith("Extension"):
-                role, own_roles = None, {sources: "source"}
-            case ast.Call(func=function):
-                role = role if role in ("include_dir", "library_dir") else None
-                fallback = fallback or ast.unparse(function).endswith((".get", "getenv", "exists", "isdir", "isfile"))
-            case ast.BoolOp():
-                fallback = True
-            case (
-                ast.JoinedStr(values=[ast.Constant(value=str(start)), *_])
-                | ast.BinOp(left=ast.Constant(value=str(start)))
-            ) if start[:2] in _FOLDER_FLAGS:
-                role = _FOLDER_FLAGS[start[:2]]
-            case ast.JoinedStr() | ast.BinOp(op=ast.Mod()) | ast.Subscript() | ast.Dict() if role in _WHOLE_NAMES:
-                role = None
-            case ast.Dict() if not any(getattr(key, "value", None) == "nvcc" for key in node.keys):
-                fallback = True
-            case ast.Dict(keys=keys, values=values):
-                own_roles = {
-                    value: "nvcc_flag" if getattr(key, "value", None) == "nvcc" else None
-                    for key, value in zip(keys, values, strict=True)
-                }
-            case ast.List() | ast.Tuple():
-                group = id(node)
-        for child, truth in children:
-            if truth is not False:
-                yield from walk(child, truth, own_roles.get(child, role), group, fallback)
+                yield replace(context, text=text, line=node.lineno, group=context.group or id(node))
+            case ast.Name(id=name) | ast.Attribute(attr=name) if context.role in FOLDER_ROLES.values():
+                yield Literal(name, node.lineno, False, f"computed_{context.role}")
+        pending += reversed(_children(node, context, env))
 
-    return list(walk(tree, True, None, 0, False))
+
+def _children(node: ast.AST, context: Literal, env: Mapping[str, str]) -> list[tuple[ast.AST, Literal]]:
+    """Pair each part of a node with what is known of the strings in it."""
+    keeps_role = context.role in FOLDER_ROLES.values()
+    match node:
+        case ast.Expr(value=ast.Constant()) | ast.Raise() | ast.Assert() | ast.Compare():
+            return []
+        case ast.If(test=test, body=body, orelse=orelse) | ast.IfExp(test=test, body=body, orelse=orelse):
+            taken = evaluate(test, lambda leaf: _value(leaf, env))
+            if taken is None and isinstance(orelse, list) and [*map(type, orelse)] == [ast.Raise]:
+                taken = True  # The build goes on in no other way.
+            context = replace(context, certain=context.certain and taken is not None)
+            arms: list[Any] = [body, orelse] if taken is None else [body if taken else orelse]
+            return [(each, context) for arm in arms for each in (arm if isinstance(arm, list) else [arm])]
+        case ast.ExceptHandler():
+            context = replace(context, certain=False)
+        case ast.Assign(targets=[target]) | ast.AugAssign(target=target) | ast.AnnAssign(target=target):
+            return [(node.value, replace(context, role=_role(_dotted(target))))] if node.value else []
+        case ast.keyword(arg=str(name)):
+            context = replace(context, role=_role(name))
+        case ast.Call(func=ast.Attribute(value=receiver, attr="append" | "extend" | "insert")):
+            context = replace(context, role=_role(_dotted(receiver)))
+        case ast.Call(func=ast.Attribute(attr="setdefault"), args=[ast.Constant(value="TORCH_CUDA_ARCH_LIST"), value]):
+            return [] if "TORCH_CUDA_ARCH_LIST" in env else [(value, replace(context, role="arch_list"))]
+        case ast.Call(func=function, args=[_, sources, *_]) if _dotted(function).endswith("Extension"):
+            parts = ast.iter_child_nodes(node)
+            return [(each, replace(context, role="source" if each is sources else None)) for each in parts]
+        case ast.Call(func=function):
+            is_fallback = _dotted(function).endswith((".get", "getenv", "exists", "isdir", "isfile"))
+            context = replace(context, role=context.role if keeps_role else None, is_fallback=is_fallback)
+        case ast.JoinedStr() | ast.BinOp() if strings := _joined_strings(node):
+            role = FOLDER_ROLES.get(strings[0][:2]) or (context.role if keeps_role else None)
+            context = replace(context, role=role, is_whole=False)
+        case ast.Dict(keys=keys, values=values) if "nvcc" in (names := [getattr(key, "value", None) for key in keys]):
+            pairs = zip(names, values, strict=True)
+            return [(value, replace(context, role="nvcc_flag" if name == "nvcc" else None)) for name, value in pairs]
+        case ast.BoolOp() | ast.Dict() | ast.Subscript():
+            context = replace(context, role=context.role if keeps_role else None, is_fallback=True)
+        case ast.List() | ast.Tuple():
+            context = replace(context, group=id(node))
+    return [(child, context) for child in ast.iter_child_nodes(node)]
+
+
+def _joined_strings(node: ast.AST) -> list[str]:
+    parts = (child.value for child in ast.iter_child_nodes(node) if isinstance(child, ast.Constant))
+    return [part for part in parts if isinstance(part, str)]
+
+
+def _value(node: ast.expr, env: Mapping[str, str]) -> Any:
+    """The value of an environment variable or of a test for the platform. Anything else is unknown, which is None."""
+    name = _dotted(node)
+    match node:
+        case ast.Call(args=[ast.Constant(value=str(variable)), *rest]) if name.endswith(("environ.get", "getenv")):
+            default = (rest[0].value if isinstance(rest[0], ast.Constant) else None) if rest else ""
+            return env.get(variable, default)
+    return False if _OTHER_PLATFORM.search(name) else _ON_LINUX.get(name)
+
+
+def _dotted(node: ast.expr) -> str:
+    """Spell `a.b["c"]` and `a.b.c(x)` as "a.b.c"."""
+    match node:
+        case ast.Name(id=name):
+            return name
+        case ast.Attribute(value=owner, attr=name) | ast.Subscript(value=owner, slice=ast.Constant(value=str(name))):
+            return f"{_dotted(owner)}.{name}"
+        case ast.Call(func=function):
+            return _dotted(function)
+    return ""
 
 
 def _role(name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""What a source tree needs in order to build, and where it says so."""
+"""What a source tree needs in order to build, as far as its text shows, and where it says so."""
 
 from __future__ import annotations
 
@@ -15,9 +15,7 @@ class Use:
     where: str
     """A file, relative to the root, and a line."""
     certain: bool = True
-    """False below a condition that cannot be decided."""
-    default_of: str | None = None
-    """The environment variable that would take its place."""
+    """False below a condition that cannot be decided, and in a file that may not be compiled."""
 
 
 @dataclass(frozen=True)
@@ -25,14 +23,18 @@ class Needs:
     """Except for the standards, each name stands once, at its first certain use."""
 
     units: tuple[Path, ...] = ()
-    """The files that are compiled."""
+    """The files that may be compiled."""
+    requires_cuda: bool = False
+    """Whether a .cu file, or a file that includes CUDA's headers, is certain to be compiled."""
     cuda_headers: tuple[Use, ...] = ()
     """With NCCL's, and with those that the torch headers in use include."""
     torch_headers: tuple[Use, ...] = ()
-    libraries: tuple[Use, ...] = ()
-    """As `-l` takes them."""
+    submodule_headers: tuple[Use, ...] = ()
+    """Those that begin with the name of an empty git submodule, as "cutlass/cutlass.h" does."""
     features: tuple[Use, ...] = ()
     """Each name is a product and a title from the catalog: "CUDA bfloat16"."""
+    libraries: tuple[Use, ...] = ()
+    """As `-l` takes them."""
     standards: tuple[Use, ...] = ()
     """The -std that wins in each list of flags, as in "17"."""
     abi_flags: tuple[Use, ...] = ()
@@ -40,33 +42,22 @@ class Needs:
     """Hard-coded paths into /usr/local/cuda."""
     include_dirs: tuple[Path, ...] = ()
     lib_dirs: tuple[Path, ...] = ()
-    names_archs: bool = False
-    """Whether it passes architectures to nvcc itself, so that torch adds none."""
     archs: tuple[Use, ...] = ()
     """The code that it asks for, as in "sm_80" and "compute_80"; "any" where the build works some out."""
-    unread: tuple[str, ...] = ()
-    """Build scripts that could not be parsed."""
-    submodule_headers: tuple[Use, ...] = ()
-    """Those that begin with the name of an empty git submodule, as "cutlass/cutlass.h" does."""
-    absent_units: tuple[Use, ...] = ()
-    """Sources that setup.py lists, and that are nowhere in the tree."""
-    kernels_are_optional: bool = False
-    """It has a build for the CPU, to which it adds .cu files after a look at the machine."""
     arch_lookalikes: tuple[Use, ...] = ()
     """Flags for nvcc with "arch" in them, such as -march=native, after which torch passes no architecture."""
+    absent_units: tuple[Use, ...] = ()
+    """Sources that setup.py lists, and that are nowhere in the tree."""
+    unread: tuple[str, ...] = ()
+    """What should have been read and could not be, each with the reason."""
+    other_build_files: tuple[str, ...] = ()
+    """The files of CMake, Make and meson, which are never read."""
 
     @property
     def has_kernels(self) -> bool:
         return any(unit.suffix == ".cu" for unit in self.units)
 
     @property
-    def uses_torchs_cxx(self) -> bool:
-        return any(not use.name.startswith(STABLE_TORCH_HEADERS) for use in self.torch_headers)
-
-    @property
-    def uses_cuda(self) -> bool:
-        return self.has_kernels or any(use.certain for use in self.cuda_headers)
-
-    @property
-    def requires_cuda(self) -> bool:
-        return (self.has_kernels and not self.kernels_are_optional) or any(use.certain for use in self.cuda_headers)
+    def names_archs(self) -> bool:
+        """Whether it may pass architectures to nvcc itself, so that torch adds none."""
+        return bool(self.archs or self.other_build_files)

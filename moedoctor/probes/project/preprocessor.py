@@ -14,10 +14,13 @@ Macros = Mapping[str, int | None]
 Truth = bool | None
 """None stands for "cannot tell"."""
 
-_COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
+LONGEST_LINE = 2000
+
+# A comment or a string need not be closed, or each start of one would be followed to the end of the file.
+_COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])'""", re.S)
 _DIRECTIVE = re.compile(r"\s*#\s*(\w+)\s*(.*)")
 _OTHER_PLATFORM = re.compile(r"(^|_)(HIP|HIPCC|ROCM|WIN32|WIN64|MSC_VER|APPLE|MUSA|CUDACC_RTC)(_|$)")
-OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
@@ -42,26 +45,26 @@ def negation(value: Any) -> Truth:
     return None if value is None else not value
 
 
-class Branches:
+class _Branches:
     """The conditions that are open at a line of a file."""
 
     def __init__(self) -> None:
-        self._open: list[tuple[Truth, Truth]] = []  # for each: this branch is taken; an earlier one was
+        self._open: list[tuple[Truth, Truth]] = []  # for each: the state outside it; whether a branch was taken so far
         self.state: Truth = True
 
-    def open(self, taken: Truth, earlier: Truth = False) -> None:
-        self._open.append((taken, earlier))
+    def open(self, taken: Truth) -> None:
+        self._open.append((self.state, taken))
         self.state = both(self.state, taken)
 
     def otherwise(self, taken: Truth) -> None:
         if self._open:
-            earlier = either(*self._open[-1])
-            self.close()
-            self.open(both(negation(earlier), taken), earlier)
+            outside, earlier = self._open.pop()
+            self._open.append((outside, either(earlier, taken)))
+            self.state = both(outside, negation(earlier), taken)
 
     def close(self) -> None:
-        del self._open[-1:]
-        self.state = both(*(taken for taken, _ in self._open))
+        if self._open:
+            self.state = self._open.pop()[0]
 
 
 def evaluate(node: ast.expr, leaf: Callable[[ast.expr], Any]) -> Any:
@@ -74,29 +77,29 @@ def evaluate(node: ast.expr, leaf: Callable[[ast.expr], Any]) -> Any:
         case ast.UnaryOp(op=ast.Not() | ast.Invert(), operand=operand):
             return negation(evaluate(operand, leaf))
         case ast.Compare(left=a, ops=[op], comparators=[b]) | ast.BinOp(left=a, op=op, right=b) if (
-            type(op) in OPERATORS
+            type(op) in _OPERATORS
         ):
             left, right = evaluate(a, leaf), evaluate(b, leaf)
             numbers = isinstance(left, int) and isinstance(right, int)
             words = isinstance(left, str) and isinstance(right, str) and isinstance(op, ast.Eq | ast.NotEq)
-            return OPERATORS[type(op)](left, right) if numbers or words else None
+            return _OPERATORS[type(op)](left, right) if numbers or words else None
     return leaf(node)
 
 
 def live_lines(source: str, macros: Macros) -> Iterator[tuple[int, str, bool]]:
     """Each line that may be compiled, without comments: its number, its text, and whether it certainly is."""
     source = _COMMENT_OR_LITERAL.sub(lambda m: m[0] if m[0][0] != "/" else " " + "\n" * m[0].count("\n"), source)
-    known = dict(macros)
-    branches = Branches()
+    known, defined = dict(macros), set(re.findall(r"#[ \t]*define[ \t]+(\w+)", source))
+    branches = _Branches()
     pending = ""
     for number, line in enumerate(source.split("\n"), 1):
-        line, pending = pending + line, ""
+        line, pending = (pending + line)[:LONGEST_LINE], ""
         if line.endswith("\\") and line.lstrip().startswith("#"):
             pending = line[:-1]
             continue
         directive = _DIRECTIVE.match(line)
         word, rest = (directive[1], directive[2].strip()) if directive else ("", "")
-        if word == "ifndef" and rest not in known and re.search(rf"#\s*define\s+{re.escape(rest)}\b", source):
+        if word == "ifndef" and rest not in known and rest in defined:
             branches.open(True)  # An include guard, or a default.
         elif word in ("if", "ifdef", "ifndef"):
             condition = {"if": rest, "ifdef": f"defined({rest})", "ifndef": f"!defined({rest})"}[word]

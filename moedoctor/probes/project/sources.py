@@ -1,11 +1,13 @@
-"""What a source tree needs in order to build, from its text alone. `scan_sources` is the entry point."""
+"""Read a source tree's needs from the literals of its Python build scripts and from the includes of its code."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,31 +15,29 @@ from packaging.version import Version
 
 from moedoctor.catalog.features import CUDA_HEADER, FEATURES, TORCH_HEADER
 from moedoctor.probes.machine.cpp_extension import header_folder
-from moedoctor.probes.project import build_files
-from moedoctor.probes.project.build_files.words import UNKNOWN, Command, Word
-from moedoctor.probes.project.build_scripts import Literal, read_literals
+from moedoctor.probes.project.build_scripts import FOLDER_ROLES, Literal, read_literals
 from moedoctor.probes.project.needs import STABLE_TORCH_HEADERS, Needs, Use
-from moedoctor.probes.project.preprocessor import Macros, live_lines, nccl_code
-from moedoctor.probes.project.source_tree import UNITS, SourceTree
+from moedoctor.probes.project.preprocessor import LONGEST_LINE, Macros, live_lines, nccl_code
+from moedoctor.probes.project.source_tree import OTHER_BUILD_FILES, UNITS, SourceTree, empty_submodules
 from moedoctor.system.files import read_source, read_text, real
 
+MOST_SECONDS = 6.0
+_LARGEST_SCRIPT = 1 << 18
 _MOST_HELPER_SCRIPTS = 5
 _BUILDS = re.compile(r"cpp_extension|(CUDA|Cpp)Extension|\bnvcc|-std=|/usr/local/cuda|\.cu['\"]")
+_STARTS_OTHER_BUILD = re.compile(r"""(?i)["'](c?make|meson)["' ]|skbuild|CMake(Extension|Build)""")
 # Such a script makes sources of its own, or takes them from outside the tree.
-_HAS_OTHER_SOURCES = re.compile(
-    r"(?i)\.pyx|swig|(generate|gen_|codegen)\w*\(|write(_text)?\(|(check_call|subprocess\.(run|call)|os\.system)\("
-    r"|(copy\w*|symlink|extractall)\(|\.\.[/'\"]|parent\.parent|parents\[|dirname\(os\.path\.dirname"
-)
+_HAS_OTHER_SOURCES = re.compile(r"(?i)\.pyx|swig|generate|codegen|write|subprocess|os\.system|shutil|\.\./|parent")
 _INCLUDE = re.compile(r"""\s*#\s*include\s*[<"]([^>"]+)[>"]""")
-_STRING = re.compile(r'"(?:\\.|[^"\\])*"')
+_STRING = re.compile(r'"(?:\\.|[^"\\])*"?')
 _FEATURE = re.compile("|".join(rf"(?P<f{index}>\b(?:{each.pattern})\b)" for index, each in enumerate(FEATURES)))
 _CUDA_PATH = re.compile(r"(?:^|(?<=[\"'=:(])|(?<=-[IL])|(?<=\s))/usr/local/cuda(-[0-9.]+)?(/[\w./+-]*)?(?![\w*-])")
+_SENTENCE = re.compile(r"\b[a-z]{2,} [a-z]{2,} ")
 _STANDARD = re.compile(r"(?<![\w-])--?std[= ](?:c|gnu)\+\+([0-9][0-9a-z])\b")
+_DRAFTS = {"0x": "11", "1y": "14", "1z": "17", "2a": "20", "2b": "23", "2c": "26", "98": "3"}
 _ABI = re.compile(r"-D_GLIBCXX_USE_CXX11_ABI=([01])\b")
 _ARCH_FLAG = re.compile(r"(?:^|\s)(?:--?(?:gencode|generate-code|gpu-architecture|gpu-code|code)\b|-{0,2}arch[= ])")
-_ARCH_LOOKALIKE = re.compile(r"(?!--?(gencode|generate-code|arch|gpu-architecture)\b)-.*arch")
 _UNSET_IN_TORCH = dict.fromkeys(("TORCH_STABLE_ONLY", "TORCH_TARGET_VERSION"))
-_DRAFTS = {"0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "98": 3}
 _OTHER_PLATFORM_FILE = re.compile(r"(?i)(^|[_/.])(hip|rocm|xpu|npu|sycl|mps|musa)([_/.]|$)")
 
 
@@ -57,269 +57,218 @@ def version_macros(cuda: Version | None, torch: Version | None, nccl: Version | 
 def scan_sources(
     root: Path, *, macros: Macros | None = None, torch: Path | None = None, env: Mapping[str, str] = os.environ
 ) -> Needs:
-    """`macros` come from `version_macros`. With `torch`, its package's folder, its CUDA headers are followed too.
+    """Read the tree at `root` for at most MOST_SECONDS of processor time. Raises TooLarge, as SourceTree does.
 
-    Raises TooLarge, as SourceTree does.
+    Args:
+        macros: from `version_macros`, to decide `#if`.
+        torch: the package's folder, so that includes are followed into torch's CUDA headers.
     """
-    root = real(root)
-    scan = _Scan(root, macros or version_macros(None, None, None), torch)
-    scripts = [path for path in scan.tree.own_files if _is_script(path, root)]
-    # A project with a builder for each of its operators compiles one only when it is used.
-    is_on_demand = sum(path.name != "setup.py" for path in scripts) > _MOST_HELPER_SCRIPTS
-    for path in scripts:
-        scan.read_script(path, env, is_optional=is_on_demand and path.name != "setup.py")
-    scan.read_build_files(env)
-    scan.read_code()
+    scan = _Scan(real(root), macros or version_macros(None, None, None), torch)
+    with contextlib.suppress(TimeoutError):
+        scan.read_scripts(env)
+        scan.read_code()
     return scan.needs()
-
-
-def _is_script(path: Path, root: Path) -> bool:
-    if path.suffix != ".py" or _OTHER_PLATFORM_FILE.search(path.relative_to(root).as_posix()):
-        return False
-    if path.name == "setup.py":
-        # A second one further down builds another package.
-        return path.parent == root or not os.path.isfile(root / "setup.py")
-    return bool(_BUILDS.search(read_text(path)))
 
 
 class _Scan:
     def __init__(self, root: Path, macros: Macros, torch: Path | None) -> None:
         self.root, self.macros, self.torch = root, dict(macros), torch
         self.tree = SourceTree(root)
+        self.deadline = time.thread_time() + MOST_SECONDS
+        self.files = {path: name for path, name in self.tree.own_files.items() if not _OTHER_PLATFORM_FILE.search(name)}
+        self.setup = read_text(root / "setup.py")
+        fetches = re.search(r"submodule\W+update", self.setup) and os.path.exists(root / ".git")
+        self.submodules = set() if fetches else {Path(path).name.lower() for path in empty_submodules(root)}
         self.uses: dict[str, dict[str, Use]] = defaultdict(dict)
         self.folders: dict[str, list[Path]] = defaultdict(list)
         self.located: dict[str, set[str]] = defaultdict(set)
-        self.named_units: dict[Path, bool] = {}
-        self.units: list[Path] = []
-        self.seen: set[tuple[Path, bool]] = set()
-        self.defined_here: set[str] = set()
-        self.standards: list[Use] = []
-        self.nvcc_standards: list[Use] = []
-        self.flags_for_torch: list[tuple[list[Path], list[Use], list[Use]]] = []
+        """The words in the names from which scripts work out folders."""
+        self.units: dict[Path, bool] = {}
+        """Whether each is certain to be compiled."""
+        self.standards: dict[tuple[Path, int], tuple[Use, bool]] = {}
+        """For each list of flags, its last -std, and whether the list is nvcc's."""
+        self.seen: set[tuple[Path, bool, bool]] = set()
         self.includes: dict[Path, set[Path]] = defaultdict(set)
         self.torch_users: set[Path] = set()
+        self.defined_here: set[str] = set()
         self.unread: list[str] = []
-        self.names_archs = False
 
-    def note(self, kind: str, name: str, where: str, certain: bool, default_of: str | None = None) -> None:
+    def note(self, kind: str, name: str, where: str, certain: bool) -> None:
         earlier = self.uses[kind].get(name)
         if earlier is None or (certain and not earlier.certain):
-            self.uses[kind][name] = Use(name, where, certain, default_of)
+            self.uses[kind][name] = Use(name, where, certain)
 
-    def read_script(self, path: Path, env: Mapping[str, str], *, is_optional: bool) -> None:
-        text, relative = read_text(path), path.relative_to(self.root).as_posix()
-        try:
-            literals = read_literals(path.read_bytes(), env)
-        except (SyntaxError, ValueError, RecursionError, OSError) as error:
-            self.unread.append(f"{relative}: {error}")
-            return
-        standards: dict[int, tuple[int, Literal]] = {}
-        # torch's standard and ABI do not bind a package that is built without it.
-        is_torchs = path.name != "setup.py" or bool(re.search("(?i)torch|(CUDA|Cpp)Extension", text))
-        lists_whole_sources = path.name == "setup.py" and not _HAS_OTHER_SOURCES.search(text)
-        for literal in literals:
-            where, words = f"{relative}:{literal.line}", literal.text
-            # A script that asks for CUDA_HOME keeps the usual path only as its last resort.
-            is_passed_on = literal.role in ("include_dir", "library_dir", "library", "macro")
-            if not literal.is_fallback and (is_passed_on or not re.search("CUDA_(HOME|PATH)", text)):
-                self._read_cuda_path(words, where, literal.is_likely)
-            if is_optional:
-                literal = replace(literal, certain=False, is_likely=False)
-            self._read_flag(literal, path, where)
-            self._read_units(literal, path)
-            if literal.role == "source" and literal.is_likely and lists_whole_sources and self.tree.lacks(words):
-                self.note("absent_unit", words, where, True)
-            # Other scripts are builders, which choose among their flags in ways that cannot be read.
-            read_archs = self._read_arch_list if literal.role == "arch_list" else self._read_archs
-            read_archs(words, where, literal.certain and not literal.is_fallback and path.name == "setup.py")
-            if is_torchs and literal.role == "nvcc_flag" and _ARCH_LOOKALIKE.match(words):
-                self.note("arch_lookalike", words, where, literal.certain)
-            if is_torchs and (abi := _ABI.search(words)):
-                self.note("abi", abi[1], where, literal.certain)
-            if is_torchs and (standard := _standard(words)):
-                standards[literal.group] = standard, literal
-        for standard, literal in standards.values():
-            uses = self.nvcc_standards if literal.role == "nvcc_flag" else self.standards
-            uses.append(Use(str(standard), f"{relative}:{literal.line}", literal.certain))
+    def keep_time(self) -> None:
+        if time.thread_time() > self.deadline:
+            self.unread.append(f"Reading stopped after {MOST_SECONDS:g} s, before the end of the tree")
+            raise TimeoutError
 
-    def _read_arch_list(self, text: str, where: str, certain: bool) -> None:
-        """The value that the script gives to TORCH_CUDA_ARCH_LIST."""
-        entries = re.findall(r"\b([0-9]+)\.([0-9]a?)(\+PTX)?", text)
-        for major, minor, with_ptx in entries:
-            for kind in ("sm", "compute") if with_ptx else ("sm",):
-                self.note("arch", f"{kind}_{major}{minor}", where, certain)
-        self.names_archs |= bool(entries)
-
-    def read_build_files(self, env: Mapping[str, str]) -> None:
-        files = {path for path in self.tree.own_files if build_files.is_build_file(path.name)}
-        major, minor = (self.macros.get(f"__CUDACC_VER_{part}__") for part in ("MAJOR", "MINOR"))
-        cuda = Version(f"{major}.{minor}") if major else None
-        for entry in build_files.entry_points(self.root, files):
+    def read_scripts(self, env: Mapping[str, str]) -> None:
+        scripts = []
+        for path, name in self.files.items():
+            self.keep_time()
+            # A second setup.py further down builds another package.
+            is_setup = path.name == "setup.py" and (name == "setup.py" or not self.setup)
+            if is_setup or (path.suffix == ".py" and path.name != "setup.py" and _BUILDS.search(read_text(path))):
+                scripts.append(path)
+        # A project with a builder for each of its operators compiles one only when it is used.
+        is_on_demand = sum(path.name != "setup.py" for path in scripts) > _MOST_HELPER_SCRIPTS
+        for path in scripts:
             try:
-                commands = build_files.read_commands(self.root, entry, files, cuda, env)
-            except (ValueError, RecursionError) as error:
-                self.unread.append(f"{entry.relative_to(self.root)}: {error}")
+                if path.stat().st_size > _LARGEST_SCRIPT:
+                    raise ValueError(f"it is larger than {_LARGEST_SCRIPT >> 10} KiB")
+                self._read_script(path, env, is_optional=is_on_demand and path.name != "setup.py")
+            except TimeoutError:
+                raise
+            except (SyntaxError, ValueError, RecursionError, MemoryError, OSError) as error:
+                self.unread.append(f"{self.files[path]}: {str(error) or 'it is nested too deeply'}")
+
+    def _read_script(self, path: Path, env: Mapping[str, str], *, is_optional: bool) -> None:
+        text = read_text(path)
+        lists_whole_sources = path.name == "setup.py" and not _HAS_OTHER_SOURCES.search(text)
+        # A script that asks for CUDA_HOME keeps the usual path only as its last resort.
+        asks_for_home = re.search("CUDA_(HOME|PATH)", text)
+        for literal in read_literals(path.read_bytes(), env):
+            self.keep_time()
+            words, where = literal.text, f"{self.files[path]}:{literal.line}"
+            if len(words) > LONGEST_LINE or "\0" in words or _SENTENCE.search(words):
                 continue
-            for command in commands:
-                self._read_command(command, entry)
+            if not literal.is_fallback and (literal.role in (*FOLDER_ROLES.values(), "macro") or not asks_for_home):
+                self._read_cuda_path(words, where, literal.certain)
+            literal = replace(literal, certain=literal.certain and not is_optional and not literal.is_fallback)
+            if literal.role == "source" and literal.certain and lists_whole_sources and self.tree.lacks(words):
+                self.note("absent_unit", words, where, True)
+            self._read_units(literal, path)
+            self._read_flag(literal, path, where)
+            self._read_archs(literal, where)
 
-    def _read_command(self, command: Command, entry: Path) -> None:
-        def place(word: Word) -> str:
-            return f"{word.file.relative_to(self.root)}:{word.line}" if word.file else str(entry.relative_to(self.root))
-
-        script = command.folder / entry.name
-        named = [word for word in command.words if word.text.endswith(UNITS) and UNKNOWN not in word.text]
-        units = [path for word in named for path in self._read_units(_literal(word), script)]
-        if named and not units:
-            return  # It builds a test or an example.
-        # A library may well be in a folder that only the build can work out.
-        looks_elsewhere = any(word.text.startswith("-L") and UNKNOWN in word.text for word in command.words)
-        standards: list[Use] = []
-        abi_flags: list[Use] = []
-        for word in _joined(command.words):
-            where, text = place(word), word.text
-            self._read_archs(text, where, word.certain)
-            if "std=" in text and (UNKNOWN in text or _standard(text)):
-                standards = _overridden(standards, Use(str(_standard(text) or ""), where, word.certain))
-            if "_GLIBCXX_USE_CXX11_ABI" in text:
-                abi_flags = _overridden(abi_flags, Use("".join(_ABI.findall(text)), where, word.certain))
-            if word.file and (path := _CUDA_PATH.search(text)):
-                self.note("cuda_path", path[0].rstrip("/"), where, word.certain, word.default_of)
-            if UNKNOWN not in text:
-                is_doubtful = looks_elsewhere and text.startswith("-l") and not re.match("-l(cu|nv)", text)
-                self._read_flag(_literal(replace(word, certain=word.certain and not is_doubtful)), script, where)
-        if all(use.name for use in (*standards, *abi_flags)):
-            self.flags_for_torch.append((units, standards, abi_flags))
-
-    def _read_archs(self, text: str, where: str, certain: bool) -> None:
-        if _ARCH_FLAG.search(text) and not re.search(r"\b[a-z]{2,} [a-z]{2,} ", text):
-            codes = re.findall(r"(?<!arch=)\b(?:sm|compute)_[0-9]+[af]?\b", text)
-            # -arch=sm_80 alone stands for that code and its PTX.
-            for number in re.findall(r"-(?:arch|gpu-architecture)[= ](?:sm|compute)_([0-9]+[af]?)\b", text):
-                codes += [f"sm_{number}", f"compute_{number}"]
-            for code in codes:
-                self.note("arch", code, where, certain)
-            if not codes and not re.fullmatch("--?(gencode|generate-code)", text):
-                self.note("arch", "any", where, False)
+    def _read_units(self, literal: Literal, script: Path) -> None:
+        if not literal.text.endswith(UNITS) or " " in literal.text:
+            return
+        if "*" in literal.text:
+            pattern = literal.text.replace("**/", "").lstrip("./")
+            named = [path for path in self.files if path.is_relative_to(script.parent) and path.match(pattern)]
+        else:
+            named = [path for path in self.tree.meant_by(literal.text, script) if path in self.tree.own_files]
+        for path in named:
+            self.units[path] = self.units.get(path) or literal.certain
 
     def _read_flag(self, literal: Literal, script: Path, where: str) -> None:
-        text = literal.text
-        if literal.role in ("computed_include_dir", "computed_library_dir"):
-            self.located[literal.role].update(re.findall("[a-z]+", text.lower()))
-        elif literal.role == "library" and re.fullmatch(r"[\w.+-]+", text):
-            self.note("library", text, where, literal.is_likely)
+        text, role = literal.text, literal.role or ""
+        if role.startswith("computed_"):
+            self.located[role].update(re.findall("[a-z]+", text.lower()))
+        elif role == "library" and re.fullmatch(r"[\w.+-]+", text):
+            self.note("library", text, where, literal.certain)
         elif literal.is_whole and re.fullmatch(r"-l(?!(ineinfo|ine-info|to.*)$)[\w.+:-]+", text):
-            self.note("library", text[2:], where, literal.is_likely)
-        elif literal.role in ("include_dir", "library_dir") or re.match("-[IL].", text):
-            kind = literal.role if literal.role in ("include_dir", "library_dir") else text[:2]
+            self.note("library", text[2:], where, literal.certain)
+        elif kind := role if role in FOLDER_ROLES.values() else FOLDER_ROLES.get(text[:2]):
             # What comes before a part such as "/include" is most often the script's own folder.
-            folder = re.sub("^-[IL]" if literal.is_whole else "^(-[IL]|/)", "", text)
-            self.folders["include" if kind in ("include_dir", "-I") else "lib"].append(script.parent / folder)
-        elif literal.role == "macro" and text.isidentifier() and literal.is_likely:
+            self.folders[kind].append(script.parent / re.sub("^-[IL]" if literal.is_whole else "^(-[IL]|/)", "", text))
+        elif role == "macro" and text.isidentifier() and literal.certain:
             self.macros.setdefault(text, 1)
-        elif literal.is_likely and (definition := re.fullmatch(r"-D(\w+)(?:=([0-9]{1,9}))?", text)):
+        elif literal.certain and (definition := re.fullmatch(r"-D(\w+)(?:=([0-9]{1,9}))?", text)):
             self.macros.setdefault(definition[1], int(definition[2] or 1))
-        self.names_archs |= bool(re.match(r"--?(gencode|generate-code|arch|gpu-architecture)\b", text))
+        if abi := _ABI.search(text):
+            self.note("abi", abi[1], where, literal.certain)
+        for standard in _STANDARD.findall(text):
+            if (name := _DRAFTS.get(standard, standard)).isdecimal():
+                self.standards[script, literal.group] = Use(name, where, literal.certain), role == "nvcc_flag"
 
-    def _read_units(self, literal: Literal, script: Path) -> list[Path]:
-        text = literal.text.removeprefix(f"{script.parent}/")
-        if not text.endswith(UNITS) or " " in text.removeprefix(str(self.root)):
-            return []
-        if "*" in text:
-            below = (path for path in self.tree.own_files if path.is_relative_to(script.parent))
-            named = [path for path in below if path.match(text.replace("**/", "").lstrip("./") or "*")]
-        else:
-            named = [path for path in self.tree.meant_by(text, script) if path in self.tree.own_files]
-        for path in named:
-            self.named_units[path] = self.named_units.get(path) or literal.is_likely
-        return named
+    def _read_archs(self, literal: Literal, where: str) -> None:
+        text, codes = literal.text, []
+        if literal.role == "arch_list":
+            for major, minor, with_ptx in re.findall(r"\b([0-9]{1,2})\.([0-9]a?)(\+PTX)?", text):
+                codes += [f"{kind}_{major}{minor}" for kind in ("sm", "compute")[: 1 + bool(with_ptx)]]
+        elif _ARCH_FLAG.search(text):
+            codes = re.findall(r"(?<!arch=)\b(?:sm|compute)_[0-9]{2,3}[af]?\b", text)
+            # -arch=sm_80 alone stands for that code and its PTX.
+            for number in re.findall(r"-(?:arch|gpu-architecture)[= ](?:sm|compute)_([0-9]{2,3}[af]?)\b", text):
+                codes += [f"sm_{number}", f"compute_{number}"]
+            if not codes and not re.fullmatch("--?(gencode|generate-code)", text):
+                self.note("arch", "any", where, False)
+        elif literal.role == "nvcc_flag" and re.match("-.*arch", text):
+            self.note("arch_lookalike", text, where, literal.certain)
+        for code in codes:
+            self.note("arch", code, where, literal.certain)
 
     def _read_cuda_path(self, text: str, where: str, certain: bool) -> None:
-        # A sentence that mentions the path is a message.
-        if (path := _CUDA_PATH.search(text)) and not re.search(r"\b[a-z]{2,} [a-z]{2,} ", text):
+        if (path := _CUDA_PATH.search(text)) and not _SENTENCE.search(text):
             self.note("cuda_path", path[0].rstrip("/"), where, certain)
 
     def read_code(self) -> None:
-        """Start from the files that the scripts name, or from all if they name none."""
-        every = [path for path in self.tree.own_files if path.suffix in UNITS]
-        every = [path for path in every if not _OTHER_PLATFORM_FILE.search(path.relative_to(self.root).as_posix())]
-        starts = self.named_units or dict.fromkeys(every, True)
-        self.units = [*starts]
-        pending = [*reversed(starts.items())]
+        """Start from the files that the scripts name. If they name none, any file may or may not be compiled."""
+        self.units = self.units or {path: False for path in self.files if path.suffix in UNITS}
+        pending = [(path, certain, True) for path, certain in reversed(self.units.items())]
         while pending:
-            path, certain = pending.pop()
-            if (path, True) not in self.seen and (path, certain) not in self.seen:
-                self.seen.add((path, certain))
-                included = list(self._read_unit(path, certain))
-                self.includes[path].update(each for each, sure in included if sure == certain)
-                pending += included
-        # torch's standard and ABI bind only what includes its headers.
-        while users := {path for path, inner in self.includes.items() if inner & self.torch_users} - self.torch_users:
-            self.torch_users |= users
-        if any(path.suffix == ".cu" for path in self.torch_users):
-            self.standards += self.nvcc_standards
-        for units, standards, abi_flags in self.flags_for_torch:
-            if self.torch_users.intersection(units):
-                self.standards += standards
-                for use in abi_flags:
-                    self.note("abi", use.name, use.where, use.certain)
+            if (visit := pending.pop()) not in self.seen and (visit[0], True, True) not in self.seen:
+                self.seen.add(visit)
+                pending += self._read_unit(*visit)
 
-    def _read_unit(self, path: Path, reached: bool) -> Iterator[tuple[Path, bool]]:
-        """Yields the project's files that it includes."""
-        text, relative = read_source(path), path.relative_to(self.root).as_posix()
+    def _read_unit(self, path: Path, is_compiled: bool, is_reached: bool) -> Iterator[tuple[Path, bool, bool]]:
+        """Yield these arguments for each file of the project that `path` includes.
+
+        `is_compiled` tells whether the unit is certain to be compiled, `is_reached` whether it then includes `path`.
+        """
+        text = read_source(path)
         asks_for_home = bool(re.search(r'"CUDA_(HOME|PATH)"', text))
-        optional = re.findall(r"""__has_include\s*\(\s*[<"]([^>"]+)""", text)
-        properties = set(re.findall(r"\bcudaDeviceProp[\s*&]+(\w+)", text))
-        for number, line, certain in live_lines(text, self.macros):
-            where, certain = f"{relative}:{number}", certain and reached
-            code = line
+        optional = set(re.findall(r"""__has_include\s*\(\s*[<"]([^>"]+)""", text))
+        properties = "|".join(sorted(set(re.findall(r"\bcudaDeviceProp[\s*&]+(\w+)", text)))[:20])
+        for number, line, is_live in live_lines(text, self.macros):
+            self.keep_time()
+            where, is_live = f"{self.tree.own_files[path]}:{number}", is_live and is_reached
+            certain = is_live and is_compiled
             if include := _INCLUDE.match(line):
-                name = include[1]
-                if inside := self.tree.meant_by(name, path):
-                    yield from ((each, certain) for each in inside[:1] if each in self.tree.own_files)
+                if inside := self.tree.meant_by(include[1], path):
+                    if inside[0] in self.tree.own_files:
+                        self.includes[inside[0]].update([path] if is_live else [])
+                        yield inside[0], is_compiled, is_live
                     continue
-                if name in optional and not certain:
-                    continue
-                if "/" in name and name.partition("/")[0].lower() in self.tree.empty_submodules:
-                    self.note("submodule_header", name, where, certain)
-                elif TORCH_HEADER.fullmatch(name):
-                    self.note("torch_header", name, where, certain)
-                    if certain == reached and not name.startswith(STABLE_TORCH_HEADERS):
-                        self.torch_users.add(path)
-                    self._follow_torch(name, f"{where}, through {name}", certain)
-                elif CUDA_HEADER.fullmatch(name) and ("<" in line or not name.startswith("cuda/")):
-                    self.note("cuda_header", name, where, certain)
+                if is_live or include[1] not in optional:
+                    self._read_include(include[1], line, where, certain)
+                if is_live and TORCH_HEADER.fullmatch(include[1]) and not include[1].startswith(STABLE_TORCH_HEADERS):
+                    self.torch_users.add(path)
             elif '"' in line:
-                code = _STRING.sub("", line)
                 for string in [] if asks_for_home else _STRING.findall(line):
                     self._read_cuda_path(string, where, certain)
-            declared = re.match(r"\s*(?:#\s*define|using|struct)\s+(\w+)|\s*typedef\b.*?(\w+)\s*;", code)
+                line = _STRING.sub("", line)
             # The catalog knows a cudaDeviceProp by a name like this one.
-            code = re.sub(rf"\b(?:{'|'.join(properties)})(?=\.|->)", "properties", code) if properties else code
-            for found in _FEATURE.finditer(code):
+            line = re.sub(rf"\b(?:{properties})(?=\.|->)", "properties", line) if properties else line
+            for found in _FEATURE.finditer(line):
                 feature = FEATURES[int(str(found.lastgroup)[1:])]
                 name = f"{feature.product} {feature.title}"
-                self.note("feature", name, f"{where}, {re.sub('^properties[.>-]+', '', found[0])}", certain)
-                if (declared and found[0] in declared.groups()) or self.tree.by_name.get(feature.vendored_as or ""):
+                if is_live:
+                    self.note("feature", name, f"{where}, {re.sub('^properties[.>-]+', '', found[0])}", certain)
+                word = re.escape(found[0])
+                is_declared = re.match(rf"\s*((#\s*define|using|struct)\s+{word}\b|typedef\b.*\b{word}\s*;)", line)
+                if is_declared or self.tree.by_name.get(feature.vendored_as or ""):
                     self.defined_here.add(name)
 
+    def _read_include(self, name: str, line: str, where: str, certain: bool) -> None:
+        if "/" in name and name.partition("/")[0].lower() in self.submodules:
+            self.note("submodule_header", name, where, certain)
+        elif TORCH_HEADER.fullmatch(name):
+            self.note("torch_header", name, where, certain)
+            self._follow_torch(name, f"{where}, through {name}", certain)
+        elif CUDA_HEADER.fullmatch(name) and ("<" in line or not name.startswith("cuda/")):
+            self.note("cuda_header", name, where, certain)
+
     def _follow_torch(self, name: str, where: str, certain: bool) -> None:
-        if not (self.torch and certain and re.search("(?i)cuda|nccl|cudnn", name)):
+        if not (self.torch and re.search("(?i)cuda|nccl|cudnn", name)):
             return
         path = header_folder(self.torch) / name
-        if (path, True) in self.seen:
+        if (path, certain, True) in self.seen:
             return
-        self.seen.add((path, True))
-        for _, line, sure in live_lines(read_text(path), {**_UNSET_IN_TORCH, **self.macros}):
-            if sure and (include := _INCLUDE.match(line)):
+        self.seen.add((path, certain, True))
+        for _, line, is_live in live_lines(read_text(path), {**_UNSET_IN_TORCH, **self.macros}):
+            if is_live and (include := _INCLUDE.match(line)):
                 if CUDA_HEADER.fullmatch(include[1]):
-                    self.note("cuda_header", include[1], where, True)
+                    self.note("cuda_header", include[1], where, certain)
                 else:
-                    self._follow_torch(include[1], where, True)
+                    self._follow_torch(include[1], where, certain)
 
     def needs(self) -> Needs:
-        def listed(kind: str, without: Iterable[str] = ()) -> tuple[Use, ...]:
-            return tuple(use for name, use in self.uses[kind].items() if name not in without)
+        def listed(kind: str) -> tuple[Use, ...]:
+            return tuple(self.uses[kind].values())
 
         def unless_located(kind: str, role: str) -> tuple[Use, ...]:
             """A script that works out a folder from `nccl_root` may well find NCCL there. CUDA_HOME is known."""
@@ -329,48 +278,36 @@ class _Scan:
                 for use in listed(kind)
             )
 
-        always = {path.suffix for path, is_likely in self.named_units.items() if is_likely}
+        # torch's standard and ABI bind only what includes its headers.
+        users, pending = set(), [*self.torch_users]
+        while pending:
+            if (path := pending.pop()) not in users:
+                users.add(path)
+                pending += self.includes[path]
+        binds_nvcc = any(path.suffix == ".cu" for path in users)
+        standards = (use for use, is_nvccs in self.standards.values() if users and (binds_nvcc or not is_nvccs))
+        has_kernels = any(certain and path.suffix == ".cu" for path, certain in self.units.items())
+        is_setups_own = re.search(r"Extension\(|ext_modules", self.setup) and not _STARTS_OTHER_BUILD.search(self.setup)
+        others = () if is_setups_own else (name for path, name in self.files.items() if path.name in OTHER_BUILD_FILES)
         return Needs(
             units=tuple(self.units),
+            requires_cuda=has_kernels or any(use.certain for use in listed("cuda_header")),
             cuda_headers=unless_located("cuda_header", "computed_include_dir"),
             torch_headers=listed("torch_header"),
-            libraries=unless_located("library", "computed_library_dir"),
-            features=listed("feature", without=self.defined_here),
-            standards=tuple(dict.fromkeys(self.standards)),
-            abi_flags=listed("abi"),
-            cuda_paths=listed("cuda_path"),
-            include_dirs=_existing(self.folders["include"]),
-            lib_dirs=_existing(self.folders["lib"]),
-            names_archs=self.names_archs,
-            archs=listed("arch"),
-            unread=tuple(self.unread),
             submodule_headers=listed("submodule_header"),
-            absent_units=listed("absent_unit"),
-            kernels_are_optional=bool(always) and ".cu" not in always,
+            features=tuple(use for use in listed("feature") if use.name not in self.defined_here),
+            libraries=unless_located("library", "computed_library_dir"),
+            standards=tuple(standards),
+            abi_flags=listed("abi") if users else (),
+            cuda_paths=listed("cuda_path"),
+            include_dirs=_existing(self.folders["include_dir"]),
+            lib_dirs=_existing(self.folders["library_dir"]),
+            archs=listed("arch"),
             arch_lookalikes=() if self.uses["arch"] else listed("arch_lookalike"),
+            absent_units=listed("absent_unit"),
+            unread=tuple(self.unread),
+            other_build_files=tuple(others),
         )
-
-
-def _standard(text: str) -> int | None:
-    found = _STANDARD.findall(text)
-    return (_DRAFTS.get(found[-1]) or int(re.sub(r"\D", "6", found[-1]))) if found else None
-
-
-def _literal(word: Word) -> Literal:
-    return Literal(word.text, word.line, word.certain, is_likely=word.certain)
-
-
-def _joined(words: Sequence[Word]) -> Iterator[Word]:
-    """A flag and the value after it become one word."""
-    joints = {"-I": "-I", "-isystem": "-I", "-L": "-L", "-l": "-l", "-D": "-D", "-arch": "-arch=", "-std": "-std="}
-    for before, word in zip([Word(""), *words], words, strict=False):
-        if word.text not in joints:
-            yield replace(word, text=joints.get(before.text, "") + word.text)
-
-
-def _overridden(earlier: Sequence[Use], last: Use) -> list[Use]:
-    """The last flag wins, if it is there at all."""
-    return [last] if last.certain else [*(replace(use, certain=False) for use in earlier), last]
 
 
 def _existing(folders: Sequence[Path]) -> tuple[Path, ...]:

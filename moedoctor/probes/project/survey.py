@@ -18,10 +18,10 @@ from moedoctor.probes.machine.search_paths import Found, SearchPaths
 from moedoctor.probes.machine.toolkit import Toolkit, describe_toolkit
 from moedoctor.probes.machine.torch_tools import ExtensionTools
 from moedoctor.probes.project.needs import Needs
-from moedoctor.probes.project.source_tree import TooLarge
 from moedoctor.probes.project.sources import scan_sources, version_macros
 from moedoctor.system.elf import read_soname
 from moedoctor.system.files import matching, read_text, real
+from moedoctor.system.trees import TooLarge, walk
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ def probe_project(
     macros = version_macros(cuda, torch.version if torch else None, nccl)
     try:
         needs = scan_sources(root, macros=macros, torch=torch.path if torch else None)
+        products = _products(root / "build")
     except TooLarge as error:
         return Project(root, problem=str(error))
     has_headers = torch and os.path.isdir(header_folder(torch.path) / "ATen")
@@ -65,10 +66,9 @@ def probe_project(
     # nvcc adds its toolkit's cccl folder itself.
     cccl = [folder for folder in (tools.toolkit.include_dirs if tools.toolkit else ()) if folder.name == "cccl"]
     homes = {home_of(use.name) for use in needs.cuda_paths}
-    products = matching(root / "build", "temp*/**/*.o", "lib*/**/*.so") + matching(root / "build", "*.o", "*.so")
     libraries = {use.name: search.library(use.name, needs.lib_dirs) for use in needs.libraries}
     linked = [found.path for found in libraries.values() if found.path]
-    requirements = re.search(r"(?ms)^\s*requires\s*=\s*\[(.*?)\]\s*$", read_text(root / "pyproject.toml"))
+    requirements = re.search(r"(?ms)^requires *= *\[(.{0,5000}?)\][ \t]*$", read_text(root / "pyproject.toml", 1 << 16))
     return Project(
         root=root,
         needs=needs,
@@ -79,6 +79,15 @@ def probe_project(
         setup_imports_torch=bool(re.search(r"(?m)^(import|from) torch\b", read_text(root / "setup.py"))),
         builds_with_own_torch=bool(requirements and re.search(r"""["']torch(?![\w-])""", requirements[1])),
     )
+
+
+def _products(build: Path) -> list[Path]:
+    """The objects and libraries that setuptools, or a ninja that ran in `build` itself, has left there."""
+    found = matching(build, "*.o", "*.so") if os.path.isfile(build / "build.ninja") else []
+    for pattern, suffix in (("temp.*", ".o"), ("lib.*", ".so")):
+        folders = (folder for folder in matching(build, pattern) if not folder.is_symlink())
+        found += (path for folder in folders for path in walk(folder) if path.suffix == suffix)
+    return found
 
 
 def home_of(path: str) -> str:

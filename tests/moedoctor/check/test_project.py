@@ -27,6 +27,11 @@ def project(machine):
     return project
 
 
+def faults(report):
+    """What a build script says is only ever a warning, so these are the findings that the project causes."""
+    return [each for each in report.ids if each not in ("driver.missing", "driver.no-gpu", "build.out-of-memory")]
+
+
 def require_absent(machine, header):
     if machine.check("--quick").facts["runtime"]["headers"][header]["path"]:
         pytest.skip(f"this machine has {header}")
@@ -60,7 +65,7 @@ def test_a_sound_project_raises_no_alarm_and_is_not_run(machine, project):
 )
 def test_each_fault_is_named_with_its_place(finding_id, changes, edit, machine, project):
     report = machine.check(*project(**changes))
-    assert report.errors == [finding_id]
+    assert faults(report) == [finding_id] and bool(report.errors) == ("code" in changes)
     assert ("src/ext.cpp:3" if "code" in changes else "setup.py:6") in report.text(finding_id)
     if edit:
         old, new = edit[0], edit[1].format(home=machine.env["CUDA_HOME"])
@@ -115,13 +120,13 @@ def test_sources_that_an_archive_left_out(machine, project):
     setup = "%s\nCUDAExtension('ext', ['src/ext.cpp', 'src/kernel.cu', f'src/{kind}_gemm.cu'])"
     machine.write("project/setup.py", setup % "")
     report = machine.check(*arguments)
-    assert report.errors == ["build.source-missing"]
+    assert faults(report) == ["build.source-missing"]
     assert report["build.source-missing"]["evidence"] == ["src/kernel.cu at setup.py:2"]
     machine.write("project/setup.py", setup % "subprocess.run(['python', 'make_kernels.py'])")
-    assert not machine.check(*arguments).errors
+    assert not faults(machine.check(*arguments))
     machine.write("project/setup.py", setup % "")
     machine.write("project/src/kernel.cu")
-    assert not machine.check(*arguments).errors
+    assert not faults(machine.check(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -136,10 +141,10 @@ def test_a_list_of_architectures_that_setup_py_sets(line, errors, machine, proje
     arguments = project()
     machine.write("project/setup.py", f"{line}\nCUDAExtension('ext', ['kernel.cu'])")
     machine.write("project/kernel.cu")
-    assert machine.check(*arguments).errors == ([] if "setdefault" in line else errors)
-    assert machine.check(*arguments, before="unset TORCH_CUDA_ARCH_LIST").errors == errors
+    assert faults(machine.check(*arguments)) == ([] if "setdefault" in line else errors)
+    assert faults(machine.check(*arguments, before="unset TORCH_CUDA_ARCH_LIST")) == errors
     machine.write("project/setup.py", f"{line.replace('3.0', '8.0')}\nCUDAExtension('ext', ['kernel.cu'])")
-    assert not machine.check(*arguments, before="unset TORCH_CUDA_ARCH_LIST").errors
+    assert not faults(machine.check(*arguments, before="unset TORCH_CUDA_ARCH_LIST"))
 
 
 @pytest.mark.parametrize(("otherwise", "errors"), [("pass", []), ("raise SystemExit", ["torch.cpu-only"])])
@@ -162,17 +167,17 @@ def test_nvccs_standard_binds_only_kernels_that_include_torch(code, errors, mach
     flags = "{'cxx': ['-O3'], 'nvcc': ['-std=c++14']}"
     machine.write("project/setup.py", f"CUDAExtension('ext', ['src/ext.cpp', 'k.cu'], extra_compile_args={flags})")
     machine.write("project/k.cu", code)
-    assert machine.check(*arguments).errors == errors
+    assert faults(machine.check(*arguments)) == errors
     machine.shell("sed -i s/c++14/c++17/ ../project/setup.py")
-    assert not machine.check(*arguments).errors
+    assert not faults(machine.check(*arguments))
 
 
 def test_the_stable_abi_binds_no_flag(machine, project):
     arguments = project(flags="['-std=c++14', '-D_GLIBCXX_USE_CXX11_ABI=0']")
-    assert machine.check(*arguments).errors == ["compiler.cxx-standard", "abi.cxx11-mismatch"]
+    assert faults(machine.check(*arguments)) == ["compiler.cxx-standard", "abi.cxx11-mismatch"]
     machine.write(machine.site / "torch/include/torch/csrc/stable/tensor.h")
     machine.write("project/src/ext.cpp", "#include <torch/csrc/stable/tensor.h>")
-    assert not machine.check(*arguments).errors
+    assert not faults(machine.check(*arguments))
 
 
 def test_a_header_that_torchs_own_headers_need(machine, project, toolkit):
@@ -216,9 +221,7 @@ def test_kernels_with_no_gpu_and_no_list(machine, project):
     del machine.env["TORCH_CUDA_ARCH_LIST"]
     if machine.check("--quick").facts["driver"]["gpus"]:
         pytest.skip("this machine has a GPU")
-    assert machine.assert_cured("build.no-arch", *arguments).errors
-    machine.write("project/setup.py", "unreadable(")  # It may name some.
-    assert machine.check(*arguments)["build.no-arch"]["severity"] == "warning"
+    assert not machine.assert_cured("build.no-arch", *arguments).errors
 
 
 @pytest.mark.parametrize(
@@ -265,57 +268,46 @@ def test_the_fix_for_isolation_builds_with_this_torch(machine):
     machine.shell(fix)
 
 
-CMAKE = """project(ext CXX CUDA)
-set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CUDA_ARCHITECTURES 80)
-%s
-add_library(ext src/ext.cpp src/kernel.cu)
-target_link_libraries(ext CUDA::cudart ${LIBRARIES})
-"""
-MAKEFILE = """CXXFLAGS = -std=c++17
-NVCC = nvcc
-LIBS = -lcudart
-%s
-ext.so: src/ext.cpp src/kernel.cu
-\t$(NVCC) $(CXXFLAGS) -shared $^ -o $@ $(LIBS)
-"""
-
-
-@pytest.mark.parametrize(
-    ("finding_id", "name", "line"),
-    [
-        ("compiler.cxx-standard", "CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)"),
-        ("abi.cxx11-mismatch", "CMakeLists.txt", "add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=0)"),
-        ("arch.unsupported", "CMakeLists.txt", "list(APPEND CMAKE_CUDA_ARCHITECTURES 30)"),
-        (
-            "toolkit.bad-home",
-            "CMakeLists.txt",
-            "set(CMAKE_CUDA_COMPILER /usr/local/cuda-9.9/bin/nvcc)\nenable_language(CUDA)",
-        ),
-        ("link.library-missing", "CMakeLists.txt", "set(LIBRARIES -lnowhere)"),
-        ("compiler.cxx-standard", "Makefile", "CXXFLAGS += -std=c++14"),
-        ("arch.unsupported", "Makefile", "CXXFLAGS += -gencode arch=compute_30,code=sm_30"),
-        ("link.library-missing", "Makefile", "LIBS += -lnowhere"),
-    ],
-)
-def test_a_fault_in_cmake_or_make(finding_id, name, line, machine, project):
-    arguments, template = project(), MAKEFILE if name == "Makefile" else CMAKE
+def test_cmake_is_not_read_and_the_report_says_so(machine, project):
+    arguments = project("#include <THC/THC.h>")
     (machine.root / "project/setup.py").unlink()
-    machine.write("project/src/kernel.cu")
-    machine.write(f"project/{name}", template % line)
+    machine.write("project/CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)\nadd_library(ext src/ext.cpp)")
     report = machine.check(*arguments)
-    assert report.errors == [finding_id] and f"{name}:4" in report.text(finding_id)
-    machine.write(f"project/{name}", template % "")
-    assert set(machine.check(*arguments).ids) <= {"driver.missing", "driver.no-gpu", "build.out-of-memory"}
+    assert not report.errors and "compiler.cxx-standard" not in report.ids
+    assert "src/ext.cpp:3" in report.text("torch.api-removed")
+    text = machine.run_here(*arguments).stdout
+    assert "CMakeLists.txt" in text and "moedoctor install" in text
 
 
-def test_a_makefiles_default_toolkit(machine, project):
-    arguments = project()
-    (machine.root / "project/setup.py").unlink()
-    machine.write("project/src/kernel.cu")
-    machine.write("project/Makefile", MAKEFILE % "CUDA_DIR ?= /usr/local/cuda-9.9\nNVCC = $(CUDA_DIR)/bin/nvcc")
-    fix = machine.assert_cured("toolkit.bad-home", *arguments).command("toolkit.bad-home")
-    machine.shell(f"{fix} && make -n -C ../project | grep $CUDA_HOME/bin/nvcc")
+def test_a_flag_in_a_branch_for_another_platform_is_no_fault(machine, project):
+    flags = "['-std=c++11'] if torch.backends.mps.is_available() else ['-O3']"
+    assert "compiler.cxx-standard" not in machine.check(*project(flags=flags)).ids
+
+
+def test_links_in_a_circle_pipes_and_deep_folders_end_the_reading(machine, project):
+    arguments, root = project(), machine.root / "project"
+    for name in ("build/temp.linux/x", "build/temp.linux/y", "src/up"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).symlink_to(root)
+    for name in ("pyproject.toml", ".gitmodules", "src/pipe.cu", "build/temp.linux/pipe.o"):
+        os.mkfifo(root / name)
+    assert not machine.check(*arguments).errors
+    subprocess.run(["mkdir", "-p", "d/" * 1100], cwd=root, check=True)
+    try:
+        assert "levels deep" in machine.check(*arguments).text("probe.failed")
+    finally:
+        subprocess.run(["rm", "-r", "d"], cwd=root, check=True)
+
+
+def test_no_code_of_the_project_runs_from_inside_its_folder(machine, project):
+    project()
+    machine.cwd = machine.root / "project"
+    for name in ("tutel/__init__", "torch/__init__", "ctypes", "click"):
+        machine.write(f"project/{name}.py", f"open({str(machine.root / 'ran')!r}, 'w')")
+    assert machine.run("--project", ".").returncode in (0, 1)
+    machine.write("project/sitecustomize.py", f"open({str(machine.root / 'ran')!r}, 'w')")
+    machine.check("--quick", "--project", ".", before="export PYTHONPATH=.:$PYTHONPATH")
+    assert not (machine.root / "ran").exists()
 
 
 def test_a_list_of_architectures_without_this_gpu(machine, project):
@@ -334,7 +326,7 @@ def test_a_hard_coded_toolkit_that_suits_torch_better(machine, project, toolchai
         pytest.skip("needs CUDA 13 or later at /usr/local/cuda")
     arguments = project(libraries="['cudart'], library_dirs=['/usr/local/cuda/lib64']")
     report = machine.check(*arguments)
-    assert report.errors == ["toolkit.torch-mismatch", "toolkit.bad-home"]
+    assert report.errors == ["toolkit.torch-mismatch"]
     assert not machine.check(*arguments, before=report.command("toolkit.bad-home")).errors
 
 
@@ -346,7 +338,6 @@ def test_a_hard_coded_folder_of_stubs_from_another_release(machine, project):
     machine.in_a_namespace(mounts)
     arguments = project(libraries="['cudart'], library_dirs=['/usr/local/cuda-9.9/lib64/stubs']")
     report = machine.check(*arguments)
-    assert report.errors == ["toolkit.bad-home"] and "would need libcudart.so.9.9" in report.text("toolkit.bad-home")
-    assert not machine.check(
-        *project(libraries=f"['cudart'], library_dirs=['{machine.env['CUDA_HOME']}/lib64']")
-    ).errors
+    assert "would need libcudart.so.9.9" in report.text("toolkit.bad-home")
+    arguments = project(libraries=f"['cudart'], library_dirs=['{machine.env['CUDA_HOME']}/lib64']")
+    assert "would need" not in str(machine.check(*arguments).findings)

@@ -3,8 +3,8 @@ from packaging.version import Version
 
 from moedoctor.probes.project.needs import Use
 from moedoctor.probes.project.preprocessor import live_lines
-from moedoctor.probes.project.source_tree import TooLarge
 from moedoctor.probes.project.sources import scan_sources, version_macros
+from moedoctor.system.trees import TooLarge
 
 MACROS = version_macros(Version("10.2"), Version("1.13"), Version("2.8.3"))
 
@@ -48,7 +48,7 @@ CUDAExtension('x', sources=['cuda/a.cu'], libraries=libs)
 
 
 def test_a_tree_that_is_too_large_is_refused(write, tmp_path, monkeypatch):
-    monkeypatch.setattr("moedoctor.probes.project.source_tree.MOST_FILES", 0)
+    monkeypatch.setattr("moedoctor.system.trees.MOST_ENTRIES", 0)
     write("a.cu")
     with pytest.raises(TooLarge):
         scan_sources(tmp_path)
@@ -66,35 +66,37 @@ def test_what_depends_on_a_look_at_the_machine_is_not_certain(write, tmp_path):
     assert found == {"ATen/Old.h": False, "cudnn.h": False, "cuda.h": True}
 
 
-@pytest.mark.parametrize(
-    ("script", "archs"),
-    [
-        ("for n in (70, 80): flags += ['-gencode', f'arch=compute_{n},code=sm_{n}']", ["sm_70", "sm_80"]),
-        ("ARCHS = ['90a']\nflags = [f'-gencode=arch=compute_{n},code=sm_{n}' for n in ARCHS]", ["sm_90a"]),
-        ("for n in (70, 80): flags += ['-gencode=arch=compute_%d,code=sm_%d' % (n, n)]", ["sm_70", "sm_80"]),
-        ("ARCHS = [70]\nARCHS.pop()\nflags = [f'-gencode=arch=compute_{n},code=sm_{n}' for n in ARCHS]", []),
-        ("for n in (70, 80):\n if old(n): continue\n flags += [f'-gencode=arch=compute_{n},code=sm_{n}']", []),
-        ("for n in (7, 8):\n n *= 10\n flags += [f'-gencode=arch=compute_{n},code=sm_{n}']", []),
-        ("for n in (gpu.sm,): flags += [f'-gencode=arch=compute_{n},code=sm_{n}']", []),
-    ],
-)
-def test_architectures_that_a_loop_spells_out(script, archs, write):
-    assert [use.name for use in scan_sources(write("setup.py", script).parent).archs if use.certain] == archs
+def test_no_value_is_followed_through_a_variable(write):
+    script = "S = '14'\nfor n in (70, 80): flags += [f'-gencode=arch=compute_{n},code=sm_{n}', '-std=c++' + S]"
+    needs = scan_sources(write("setup.py", script).parent)
+    assert [use.name for use in needs.archs] == ["any"] and not needs.standards
 
 
-@pytest.mark.parametrize("flag", ["f'-std=c++{S}'", "'-std=c++' + S", "'-std=c++%s' % S", "'-std=c++{}'.format(S)"])
 @pytest.mark.parametrize(
-    ("start", "standards"),
+    ("name", "text"),
     [
-        ("S = '14'", ["14"]),
-        ("S = '14'\nif is_new(): S = '20'", []),
-        ("S = '14'\nfrom settings import S", []),
-        ("S = standard()", []),
+        ("setup.py", "a = 99999\n" + "a = a * a\n" * 40),
+        ("setup.py", "a = " + "1 + " * 50_000 + "1"),
+        ("setup.py", "a = " + "-" * 50_000 + "1"),
+        ("setup.py", "if " + "a." * 2000 + "b: pass"),
+        ("setup.py", "a = ['\\0.cu', '-I\\0', '*' * 9, '/.cu', '/*.cu', '**/*.cu']"),
+        ("a.cu", "#if A\n" * 20_000 + "#endif\n" * 20_000),
+        ("a.cu", "".join(f"#ifndef A{n}\n#endif\n" for n in range(20_000))),
+        ("a.cu", "/* " * 200_000),
+        ("a.cu", '"' + '\\"' * 200_000),
+        ("a.cu", "#if " + "(" * 100_000 + "\n#if " + "!" * 1900 + "A\n#define A \\\n" * 20_000),
+        ("CMakeLists.txt", "set(A x)\n" + "set(A ${A}${A})\n" * 60),
     ],
+    ids=lambda value: value[:12],
 )
-def test_a_flag_that_is_put_together_from_a_constant(flag, start, standards, write):
-    root = write("setup.py", f"{start}\nCppExtension('a', ['a.cpp'], extra_compile_args=[{flag}])").parent
-    assert [use.name for use in scan_sources(root).standards] == standards
+def test_a_hostile_file_is_read_within_the_limit(name, text, write):
+    write("a.cu")
+    assert "Reading stopped" not in str(scan_sources(write(name, text).parent).unread)
+
+
+def test_reading_stops_at_the_limit_and_says_so(write, monkeypatch):
+    monkeypatch.setattr("moedoctor.probes.project.sources.MOST_SECONDS", -1)
+    assert "Reading stopped" in scan_sources(write("a.cu").parent).unread[0]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,9 @@ def test_a_part_of_a_word_is_no_library(write):
     assert [use.name for use in scan_sources(write("setup.py", script).parent).libraries] == [":libz.so.1", "m"]
 
 
-@pytest.mark.parametrize(("kind", "standards"), [("CppExtension", ["14"]), ("Extension", [])])
-def test_only_a_package_that_is_built_with_torch_needs_its_standard(kind, standards, write):
-    root = write("setup.py", f"{kind}('a', ['a.cpp'], extra_compile_args=['-std=c++14'])").parent
+@pytest.mark.parametrize(("code", "standards"), [("#include <torch/extension.h>", ["14"]), ("", [])])
+def test_only_code_that_includes_torch_needs_its_standard(code, standards, write):
+    write("a.cpp", '#include "a.h"')
+    write("a.h", code)
+    root = write("setup.py", "Extension('a', ['a.cpp'], extra_compile_args=['-std=c++14'])").parent
     assert [use.name for use in scan_sources(root).standards] == standards
