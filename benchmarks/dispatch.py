@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import moecore
-from moecore.parallel.dispatch import _Call
 
 AIM = 0.15
 TINY = shapes.Shape(256, 32, 16, 8, 2)
@@ -43,17 +42,16 @@ def train(layer: nn.Module, x: Tensor, dy: Tensor) -> None:
 @torch.no_grad()
 def steps_of_dispatch(layer: moecore.MoE, x: Tensor) -> dict[str, timing.Work]:
     """The forward pass's own steps. The backward pass repeats all but the first, in the other direction."""
-    dispatcher, routing, x = layer.experts.dispatcher, layer.router(x), x.detach()
-    plan = partial(dispatcher._routes, routing.expert_ids, _Call(1, 0, 0, 0, 0, layer.top_k, 0))
+    transport, x = layer.experts.sharding.dispatcher.transport, x.detach()
+    plan = partial(transport.plan, torch.ones(1, len(x), dtype=torch.bool, device=x.device), 1, 1, (0,) * 9)
     (route,), _ = plan()
-    slots, copied = torch.cat((routing.expert_ids.float(), routing.weights), dim=1), torch.empty_like(x)
+    slots, copied = torch.rand(len(x), 2 * layer.top_k, device=x.device), torch.empty_like(x)
     return {
         "plan, exchange counts, wait for them": plan,
-        "gather tokens and send them": lambda: route.spread(x)(),
-        "gather ids and weights and send them": lambda: route.spread(slots)(),
-        "send answers back and combine them": lambda: route.collect(x)(),
+        "gather tokens and send them": lambda: route.dispatch(x)(),
+        "gather ids and weights and send them": lambda: route.dispatch(slots)(),
+        "send answers back and combine them": lambda: route.combine(x)(),
         "for scale: an all-to-all of x": lambda: dist.all_to_all_single(copied, x),
-        "for scale: a gather of x": lambda: x.index_select(0, route.tokens),
         "for scale: a copy of x": lambda: copied.copy_(x),
     }
 

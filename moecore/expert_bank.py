@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -62,8 +63,26 @@ class _FeedForward(nn.Module):
         return f"{hidden_size=}, {intermediate_size=}, activation={self.activation!r}, bias={self.b_in is not None}"
 
 
+class Sharding(Protocol):
+    """Experts that are spread over ranks, as ``moecore.parallel.shard_experts`` arranges them."""
+
+    size: int  # the ranks that pass tokens to these experts or to a replica of them
+
+    def experts(self, *arguments: Any, meanwhile: Callable[[], object] | None = None, **options: Any) -> Tensor:
+        """:func:`moecore.experts` over all the ranks. ``meanwhile`` runs while the tokens travel."""
+        ...
+
+    def add_up(self, values: Tensor) -> Tensor:
+        """Replace ``values`` with their sum over the ranks."""
+        ...
+
+    def reset_parameters(self, bank: ExpertBank) -> None: ...
+
+
 class ExpertBank(_FeedForward):
     """``moecore.experts`` with its parameters."""
+
+    sharding: Sharding | None = None
 
     def __init__(
         self, hidden_size: int, intermediate_size: int, num_experts: int, *, backend: Backend, **options: Any
@@ -72,10 +91,17 @@ class ExpertBank(_FeedForward):
         super().__init__((num_experts,), hidden_size, intermediate_size, **options)
         self.backend = backend
 
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        return experts(
-            x, expert_ids, weights, self.w_in, self.w_out, self.b_in, self.b_out, self.activation, self.backend
-        )
+    def reset_parameters(self) -> None:
+        if self.sharding is None:
+            super().reset_parameters()
+        else:
+            self.sharding.reset_parameters(self)
+
+    def forward(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, meanwhile: Callable[[], object] | None = None
+    ) -> Tensor:
+        arguments = x, expert_ids, weights, self.w_in, self.w_out, self.b_in, self.b_out, self.activation, self.backend
+        return experts(*arguments) if self.sharding is None else self.sharding.experts(*arguments, meanwhile=meanwhile)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.w_out.shape[0]}, {super().extra_repr()}, backend={self.backend!r}"

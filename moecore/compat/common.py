@@ -35,10 +35,24 @@ def group_size(group: Any) -> int:
     return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
 
 
-def spread_over(group: Any, local_experts: int, sharing: int = 1) -> Spread:
-    from moecore.compat.spread import Spread  # It takes a second to import, which one process can do without.
+class Layer(nn.Module):
+    """A layer whose ``experts`` may be each rank's own."""
 
-    return Spread(group, local_experts, sharing)
+    _spread: Spread | None = None
+
+    def _spread_over(self, group: Any, local_experts: int, sharing: int = 1) -> None:
+        from moecore.compat.spread import Spread  # It takes a second to import, which one process can do without.
+
+        self._spread = Spread(group, local_experts, sharing)
+        self._spread.declare(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_graphs(self.__dict__)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._spread is not None:
+            self._spread.declare(self)
 
 
 def check_shapes(checkpoint: Mapping[str, Any], expected: Mapping[str, torch.Size], advice: str) -> None:

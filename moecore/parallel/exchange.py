@@ -7,60 +7,24 @@ was computed while the rows travelled is differentiated while their gradients tr
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-Arrival = Callable[[], Tensor]  # Waits for the rows, and returns them.
+from moecore.parallel.transports import Arrival, Route
 
 
-class Route(NamedTuple):
-    """Which of T tokens go to which ranks, as N rows in the order of their ranks."""
+def dispatch(route: Route, rows: Tensor) -> Arrival:
+    """``route.dispatch``, with a gradient."""
+    return _begin(rows, route.dispatch, route.combine)
 
-    group: dist.ProcessGroup
-    tokens: Tensor  # [N]: each row's token
-    places: Tensor  # [T, M]: each token's rows, counted from 1, and 0 where it has fewer than M
-    sent: list[int]  # how many rows go to each rank
-    received: list[int]
 
-    def spread(self, x: Tensor) -> Arrival:
-        """Send each token to its ranks."""
-        return _begin(x, self._spread, self._collect)
-
-    def collect(self, rows: Tensor) -> Arrival:
-        """Send a row back for each that came, and sum each token's. Each of the two is the other's gradient."""
-        return _begin(rows, self._collect, self._spread)
-
-    def _spread(self, x: Tensor) -> Arrival:
-        rows = x.new_empty((sum(self.received), x.shape[1]))
-        outgoing = x.contiguous().index_select(0, self.tokens)
-        work = dist.all_to_all_single(rows, outgoing, self.received, self.sent, self.group, async_op=True)
-
-        def arrive() -> Tensor:
-            work.wait()
-            return rows
-
-        return arrive
-
-    def _collect(self, rows: Tensor) -> Arrival:
-        answers = rows.new_empty((1 + sum(self.sent), rows.shape[1]))
-        answers[0].zero_()
-        work = dist.all_to_all_single(
-            answers[1:], rows.contiguous(), self.sent, self.received, self.group, async_op=True
-        )
-
-        def arrive() -> Tensor:
-            work.wait()
-            if self.places.shape[1] == 1 or not self.places.shape[0]:
-                return answers.index_select(0, self.places[:, 0])
-            # Unlike index_add, this sums a token's rows in a fixed order, and rounds a half type once.
-            return F.embedding_bag(self.places, answers, mode="sum")
-
-        return arrive
+def combine(route: Route, rows: Tensor) -> Arrival:
+    """``route.combine``, with a gradient."""
+    return _begin(rows, route.combine, route.dispatch)
 
 
 class _Move:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -12,21 +15,26 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from moecore.activations import Activation, resolve
 from moecore.expert_bank import ExpertBank
 from moecore.layer import MoE
-from moecore.parallel.agreement import require_agreement
-from moecore.parallel.bank import WIDTH_AXES, ShardedBank
-from moecore.parallel.dispatch import MAX_CHUNKS, Dispatcher
-from moecore.parallel.layout import Layout
+from moecore.parallel import stock
+from moecore.parallel.agreement import Identity, require_agreement
+from moecore.parallel.dispatch import Dispatcher
+from moecore.parallel.experts import WIDTH_AXES, Sharding
+from moecore.parallel.layout import Dimension, Layout
+from moecore.parallel.transports.all_to_all import MAX_CHUNKS, AllToAll
 
 Model = TypeVar("Model", bound=nn.Module)
+
+# For each set of ranks, which shard their layers together and so number them alike.
+_layer_numbers: dict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
 
 
 def shard_experts(
     model: Model,
     mesh: DeviceMesh,
     *,
-    expert_dim: str | int | None = None,
-    replica_dim: str | int | None = None,
-    width_dim: str | int | None = None,
+    expert_dim: Dimension | tuple[str | int, str | int] = None,
+    replica_dim: Dimension = None,
+    width_dim: Dimension = None,
     chunks: int | None = None,
     force_dispatch: bool = False,
 ) -> Model:
@@ -38,7 +46,8 @@ def shard_experts(
     Args:
         model: a layer, or a module that holds some. It may be on the meta device.
         mesh: all the ranks that train this model together.
-        expert_dim: the mesh's dimension along which the experts differ; by default, the one that is left.
+        expert_dim: the mesh's dimension along which the experts differ; by default, the one that is left. Or two,
+            across nodes and then within one: a token then crosses the network once for each node.
         replica_dim: the one along which they are copies.
         width_dim: the one along which each expert's intermediate width is split.
         chunks: the parts in which a rank's tokens travel, so that one is computed while the next is under way. By
@@ -50,8 +59,7 @@ def shard_experts(
     if mesh.get_coordinate() is None:
         raise ValueError(f"rank {dist.get_rank()} is not in the mesh, which has {mesh.mesh.tolist()}")
     layers = {name or "the layer": module for name, module in model.named_modules() if isinstance(module, MoE)}
-    roles = {"expert": expert_dim, "replica": replica_dim, "width": width_dim}
-    settings: dict[str, object] = {f"{role}_dim": dim for role, dim in roles.items()}
+    settings: dict[str, object] = {"expert_dim": expert_dim, "replica_dim": replica_dim, "width_dim": width_dim}
     settings |= {"chunks": chunks, "force_dispatch": force_dispatch, "the MoE layers": list(layers)}
     for name, layer in layers.items():
         settings |= {f"{key} of {name}": value for key, value in _settings(layer).items()}
@@ -62,36 +70,51 @@ def shard_experts(
         raise ValueError(f"this {type(model).__name__} holds no moecore.MoE layer")
     if chunks is not None and not (isinstance(chunks, int) and 1 <= chunks <= MAX_CHUNKS):
         raise ValueError(f"chunks must be from 1 to {MAX_CHUNKS}, not {chunks!r}")
-    layout = Layout(mesh, roles)
+    layout = Layout(mesh, {**_expert_roles(expert_dim), "replica": replica_dim, "width": width_dim})
     for name, layer in layers.items():
         _check_kind(name, layer, mesh)
         _check_sizes(name, layer, layout)
+    if "node" in layout.dims:
+        chunks = chunks or 1  # The ranks of a node pass on each chunk together, so all need the same number.
 
-    exchange = layout.exchange()
-    if exchange is not None and exchange[0].size() == 1 and not force_dispatch:
-        exchange = None
-    sharded: dict[int, nn.Parameter] = {}  # Keeps tied parameters tied.
-    origins = [
-        {name: id(parameter) for name, parameter in layer.experts.named_parameters(recurse=False)}
-        for layer in layers.values()
-    ]
-    for layer, origin in zip(layers.values(), origins, strict=True):
+    stock.adapt_torch()
+    exchange, sharded = layout.exchange(), dict[nn.Parameter, nn.Parameter]()
+    for name, layer in layers.items():
         bank: Any = layer.experts
-        for name, key in origin.items():
-            if key not in sharded:
-                whole = getattr(bank, name)
-                part = distribute_tensor(whole.detach().contiguous(), mesh, layout.placements(WIDTH_AXES[name]))
-                sharded[key] = nn.Parameter(part, whole.requires_grad)
-            setattr(bank, name, sharded[key])
-        bank.__class__ = ShardedBank
-        bank.layout, bank.chunks = layout, chunks
-        bank.dispatcher = exchange and Dispatcher(*exchange, _block_size(layer, layout))
+        for key, whole in list(bank.named_parameters(recurse=False)):
+            if whole not in sharded:  # Tied parameters stay tied.
+                sharded[whole] = _distribute(whole, layout, WIDTH_AXES[key])
+            setattr(bank, key, sharded[whole])
+        number = next(_layer_numbers[tuple(layout.ranks.flatten().tolist())])
+        dispatcher = _dispatcher(layout, exchange, layer.num_experts, force_dispatch)
+        bank.sharding = Sharding(layout, Identity(f"{name} (sharded layer {number})", number), dispatcher, chunks)
         layer.peers = layout
     return model
 
 
-def _block_size(layer: MoE, layout: Layout) -> int:
-    return -(-layer.num_experts // layout.size("expert"))  # As DTensor splits: the last rank may have fewer.
+def _expert_roles(expert_dim: Any) -> dict[str, Dimension]:
+    dims = expert_dim if isinstance(expert_dim, (tuple, list)) else [expert_dim]
+    if len(dims) not in (1, 2):
+        raise ValueError(f"expert_dim must name one or two of the mesh's dimensions, not {expert_dim!r}")
+    return dict(zip(("node", "expert")[-len(dims) :], dims, strict=True))
+
+
+def _distribute(whole: nn.Parameter, layout: Layout, width_axis: int) -> nn.Parameter:
+    stock.note_replaced(whole)
+    part = distribute_tensor(whole.detach().contiguous(), layout.mesh, layout.placements(width_axis))
+    return nn.Parameter(part, whole.requires_grad)
+
+
+def _dispatcher(
+    layout: Layout, exchange: tuple[dist.ProcessGroup, list[int]] | None, num_experts: int, forced: bool
+) -> Dispatcher | None:
+    dispatcher, of_node = None, layout.block(range(num_experts), "node")
+    if exchange is not None and (forced or exchange[0].size() > 1):
+        dispatcher = Dispatcher(AllToAll(exchange[0]), exchange[1], len(layout.block(of_node, "expert", 0)))
+    if (nodes := layout.size("node")) > 1:
+        each = len(layout.block(range(num_experts), "node", 0))
+        dispatcher = Dispatcher(AllToAll(layout.groups["node"]), range(nodes), each, onward=dispatcher)
+    return dispatcher
 
 
 def _settings(layer: MoE) -> dict[str, object]:
@@ -122,11 +145,12 @@ def _check_kind(name: str, layer: MoE, mesh: DeviceMesh) -> None:
 
 
 def _check_sizes(name: str, layer: MoE, layout: Layout) -> None:
-    ranks, parts = layout.size("expert"), layout.size("width")
-    if (ranks - 1) * _block_size(layer, layout) >= layer.num_experts:
+    nodes, ranks, parts = (layout.size(role) for role in ("node", "expert", "width"))
+    of_nodes = (layout.block(range(layer.num_experts), "node", node) for node in range(nodes))
+    if not all(layout.block(experts, "expert", ranks - 1) for experts in of_nodes):
         raise ValueError(
-            f"{name} has {layer.num_experts} experts, which leaves some of {ranks} ranks with none. Use a mesh of "
-            "two dimensions, and give the other as width_dim or replica_dim"
+            f"{name} has {layer.num_experts} experts, which leaves some of {nodes * ranks} ranks with none. Use a mesh "
+            "with another dimension, and give that as width_dim or replica_dim"
         )
     if parts == 1:
         return

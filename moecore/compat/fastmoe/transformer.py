@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from moecore.activations import RowFunction
-from moecore.compat.common import check_shapes, group_size, spread_over
+from moecore.compat.common import Layer, check_shapes, group_size
 from moecore.compat.fastmoe.experts import ADVICE, Experts, Layout
 from moecore.compat.fastmoe.gates import NaiveGate, SwitchGate
 from moecore.precision import autocast_dtype, autocast_to
 
 
-class FMoETransformerMLP(nn.Module):
+class FMoETransformerMLP(Layer):
     """Takes the arguments of ``fmoe.FMoETransformerMLP``, and loads and saves its state dicts. See docs/migrating.md.
 
     ``checkpoint_layout`` is the one new argument: ``fused`` saves as FastMoE 1.0.0 did. Both layouts always load.
@@ -49,7 +49,8 @@ class FMoETransformerMLP(nn.Module):
                 f"{world_size=}, but {'torch.distributed' if moe_group is None else 'moe_group'} has {found} "
                 "processes. To keep every expert in each process, pass world_size=1 and the total as num_expert"
             )
-        self._spread = None if world_size == 1 else spread_over(moe_group, num_expert)
+        if world_size != 1:
+            self._spread_over(moe_group, num_expert)
         self.slice_group = slice_group if mp_group is None else mp_group
         if self.slice_group is not None and self.slice_group.size() > 1:
             raise NotImplementedError(
@@ -80,7 +81,7 @@ class FMoETransformerMLP(nn.Module):
         x = inp.reshape(-1, self.d_model)
         compute: Callable[..., Tensor] = self.experts
         if self._spread is not None:
-            self._spread.check(self.experts, {"num_expert": self.num_expert, "gate": type(self.gate).__name__})
+            self._spread.describe(self.experts, {"num_expert": self.num_expert, "gate": type(self.gate).__name__})
             compute = partial(self._spread.run, self.experts)
         expert_ids, weights = self.gate(x)
         if self.gate_hook is not None:

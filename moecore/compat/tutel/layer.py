@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moecore.compat.common import check_shapes, group_size, spread_over, without_graphs
+from moecore.compat.common import Layer, check_shapes, group_size
 from moecore.compat.tutel.experts import EXPERTS, FeedForwardExperts, LlamaExperts, run_padded
 from moecore.compat.tutel.gates import GATES
 from moecore.precision import autocast_dtype, autocast_to, parameter_dtype, without_autocast
@@ -36,7 +36,7 @@ _ADVICE = (
 )
 
 
-class MOELayer(nn.Module):
+class MOELayer(Layer):
     """Takes the arguments of ``tutel.moe.moe_layer``, and loads and saves its state dicts. See docs/migrating.md."""
 
     def __init__(
@@ -78,7 +78,8 @@ class MOELayer(nn.Module):
         self.num_global_experts = self.global_expert_count(count, group)
         self.num_local_experts = max(self.num_global_experts // self.world_size, 1)
         self.sharded_count = max(self.world_size // self.num_global_experts, 1)
-        self._spread = spread_over(group, self.num_local_experts, self.sharded_count) if self.world_size > 1 else None
+        if self.world_size > 1:
+            self._spread_over(group, self.num_local_experts, self.sharded_count)
         self.register_buffer("_num_global_experts", torch.tensor(self.num_global_experts))
 
         gate_seed, expert_seed, last_seed = (*(seeds or ()), None, None, None)[:3]
@@ -165,8 +166,8 @@ class MOELayer(nn.Module):
         expert_ids = self._chosen_ids
         compute: Callable[..., Tensor] = self.experts
         if (spread := self._spread) is not None:
-            spread.check(self.experts, {"num_global_experts": self.num_global_experts, "model_dim": self.model_dim})
-            compute = partial(spread.run, self.experts, chunks=self.a2a_ffn_overlap_degree)
+            spread.describe(self.experts, {"num_global_experts": self.num_global_experts, "model_dim": self.model_dim})
+            compute = partial(spread.run, self.experts, chunks=self.a2a_ffn_overlap_degree, two_levels=self.use_2dh)
         # Tutel reads capacity_factor=0 here as "not given", and on the gate as "drop nothing".
         factor = capacity_factor or gate.capacity_factor
         if factor or not built_in:
@@ -236,9 +237,6 @@ class MOELayer(nn.Module):
         if (found := int(state_dict.setdefault(key, torch.tensor(self.num_global_experts)))) != self.num_global_experts:
             raise RuntimeError(f"{key} is {found} in the checkpoint, but {self.num_global_experts} here. {_ADVICE}")
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return without_graphs(self.__dict__)
 
     def extra_repr(self) -> str:
         return f"model_dim={self.model_dim}, experts={self.num_global_experts}, k={[gate.top_k for gate in self.gates]}"

@@ -160,8 +160,6 @@ def under_ddp():
             square = parameter.grad.square().sum()
             squares += 2 * mean_over_ranks(square) if parameter in experts else square
         assert_same(parallel.clip_grad_norm_(model, 1.0), squares.sqrt())
-        with pytest.raises(TypeError, match="give clip_grad_norm_ the model"):
-            parallel.clip_grad_norm_(model.parameters(), 1.0)
 
     x = batches()[0]
     with pytest.raises(ValueError, match="num_expert: 1 on rank 0; 2 on rank 1"):

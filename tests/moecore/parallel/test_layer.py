@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moecore
 from moecore import parallel
-from moecore.parallel import bank
+from moecore.parallel import experts as sharded_experts
 from tests.moecore.parallel import cases
 from tests.moecore.parallel.cases import H, assert_same, assert_same_gradients, batches, layer, pair, shard, size_of
 from tests.moecore.parallel.ranks import Ranks
@@ -83,9 +83,9 @@ def idle_experts_and_unequal_wishes():
         assert_same(x.grad, torch.autograd.grad(plain(x).sum(), x)[0])
 
     # Only the rank with the most tokens splits them.
-    with mock.patch.object(bank, "_FEWEST_VALUES_TO_CHUNK", 10 * H):
+    with mock.patch.object(sharded_experts, "_FEWEST_VALUES_TO_CHUNK", 10 * H):
         plain, sharded = pair(layer(), "expert=4")
-        assert sharded.experts._chunks_that_pay(torch.empty(19, H), sharded.experts.w_in.to_local()) == 2
+        assert sharded.experts.sharding._chunks_that_pay(torch.empty(19, H), sharded.experts.w_in.to_local()) == 2
         compare(plain, sharded)
 
 
@@ -193,7 +193,7 @@ def count_bytes(mesh, num_experts, top_k, tokens):
     rank, real, counted = dist.get_rank(), dist.all_to_all_single, []
 
     def counting(output, rows, received=None, sent=None, group=None, **options):
-        if options:  # The tokens; the counts and the weights are sent without async_op.
+        if options and sent:  # The tokens; the counts have no sizes, and the weights no async_op.
             counted.append((sum(sent) - sent[rank]) * rows.shape[1] * rows.element_size())
         return real(output, rows, received, sent, group, **options)
 
@@ -221,7 +221,7 @@ def order_of_work():
 
     def noting(output, rows, *rest, **options):
         work = real(output, rows, *rest, **options)
-        if not options.get("async_op") or rows.shape[1] != H:
+        if not rest or rows.shape[1] != H:
             return work
         events.append("send")
         return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
@@ -235,7 +235,9 @@ def order_of_work():
     sharded.shared.w_in.register_hook(lambda _: events.append("shared-done"))
     with (
         mock.patch.object(dist, "all_to_all_single", noting),
-        mock.patch.object(bank, "experts", lambda *inputs, **rest: note("experts", moecore.experts(*inputs, **rest))),
+        mock.patch.object(
+            sharded_experts, "experts", lambda *inputs, **rest: note("experts", moecore.experts(*inputs, **rest))
+        ),
     ):
         y = sharded(torch.randn(8, H, dtype=torch.float64, requires_grad=True))
         events.append("|")

@@ -1,0 +1,45 @@
+"""A transport moves rows between the ranks of a group. It knows nothing of experts, layers or gradients.
+
+Shape suffixes: T tokens on this rank, W ranks, R rows that reach this rank.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch.distributed as dist
+from torch import Tensor
+
+Arrival = Callable[[], Tensor]  # Waits for the rows, and returns them.
+Note = tuple[int, ...]
+
+
+class Route(Protocol):
+    """Where some tokens go. Each of the two moves is the other's gradient."""
+
+    @property
+    def num_tokens(self) -> int: ...
+
+    def dispatch(self, rows: Tensor) -> Arrival:
+        """[T, n] -> [R, n]: send each token's row to its ranks. A route may add rows of zeros."""
+        ...
+
+    def combine(self, rows: Tensor) -> Arrival:
+        """[R, n] -> [T, n]: send a row back for each that came, and sum each token's in a fixed order."""
+        ...
+
+
+class Transport(Protocol):
+    group: dist.ProcessGroup
+
+    def plan(self, goes_WT: Tensor, most: int, chunks: int, note: Note) -> tuple[Sequence[Route], Sequence[Note]]:
+        """Routes for consecutive runs of the tokens, and every rank's ``note``.
+
+        Args:
+            goes_WT: whether each token goes to each rank.
+            most: no token goes to more ranks than this.
+            chunks: how many routes this rank would like. All ranks get the same number.
+            note: integers for the other ranks, equally many on each.
+        """
+        ...
