@@ -18,16 +18,20 @@ from moecore.balancing import aux_loss, expert_load, plot_load, update_bias
 from moecore.functional import experts
 from moecore.layer import MoE
 from moecore.routing.score import CosineScorer
+from moecore.weights import LoRA, QuantizedWeights, quantize
 
 __all__ = [
     "Activation",
     "CosineScorer",
+    "LoRA",
     "MoE",
+    "QuantizedWeights",
     "aux_loss",
     "backend_info",
     "expert_load",
     "experts",
     "plot_load",
+    "quantize",
     "update_bias",
 ]
 

@@ -77,6 +77,14 @@ def activate(z: Tensor, activation: Activation | RowFunction, interleaved: bool)
     return _apply_function(gate, activation) * up
 
 
+def check_activated(activated: Tensor, z: Tensor, w_out_shape: torch.Size) -> None:
+    if activated.shape != (z.shape[0], w_out_shape[2]):
+        raise ValueError(
+            f"the activation turned {list(z.shape)} into {list(activated.shape)}, "
+            f"but w_out {list(w_out_shape)} needs {w_out_shape[2]} columns"
+        )
+
+
 def _apply_function(z: Tensor, activation: Activation) -> Tensor:
     if activation.function == "silu":
         return F.silu(z) if activation.alpha == 1 else z * torch.sigmoid(activation.alpha * z)

@@ -9,9 +9,18 @@ import torch
 from torch import Tensor
 
 from moecore.activations import Activation, RowFunction, resolve
-from moecore.arguments import check_backend, check_dtypes, check_shapes, check_tensors
+from moecore.arguments import (
+    check_backend,
+    check_dtypes,
+    check_fp8_activations,
+    check_lora,
+    check_shapes,
+    check_tensors,
+)
 from moecore.backends import cuda, portable
+from moecore.compiling import constant_when_compiled
 from moecore.precision import autocast_dtype, autocast_to
+from moecore.weights import LoRA, Projection, QuantizedWeights
 
 Backend = Literal["auto", "cuda", "torch"]
 
@@ -22,14 +31,17 @@ def experts(
     x: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
+    w_in: Tensor | QuantizedWeights,
+    w_out: Tensor | QuantizedWeights,
     b_in: Tensor | None = None,
     b_out: Tensor | None = None,
     activation: str | Activation | RowFunction = "swiglu",
     backend: Backend = "auto",
     *,
     interleaved: bool = False,
+    lora_in: LoRA | None = None,
+    lora_out: LoRA | None = None,
+    fp8_activations: bool = False,
 ) -> Tensor:
     """Send each token through its K experts and return the weighted sum, [T, H].
 
@@ -41,7 +53,7 @@ def experts(
         expert_ids: [T, K], int32 or int64. An id outside ``0..E-1`` is an empty slot: zero output, zero gradient.
         weights: [T, K] routing weights, float32 or ``x``'s dtype.
         w_in: [E, 2I, H], gate rows and then up rows, or [E, I, H] for an ungated activation.
-        w_out: [E, H, I]. Either matrix may be a ``.mT`` view.
+        w_out: [E, H, I]. Either matrix may be a ``.mT`` view, or :class:`QuantizedWeights`.
         b_in: [E, 2I], or [E, I] for an ungated activation.
         b_out: [E, H].
         activation: ``swiglu``, ``geglu``, ``relu``, ``gelu``, ``silu``, ``relu2``, or an :class:`Activation`.
@@ -50,6 +62,10 @@ def experts(
         backend: ``cuda`` runs the kernels or raises, and ``torch`` runs the portable path. ``auto`` takes the
             kernels where they serve, and on a GPU where they do not, it warns once with the reason.
         interleaved: the rows of ``w_in`` and ``b_in`` alternate gate, up, gate, up.
+        lora_in: an adapter on ``w_in``, with factors of any float type.
+        lora_out: the same on ``w_out``.
+        fp8_activations: with ``fp8`` weights, allow the activations to be rounded to FP8 too, with a scale for each
+            128. Hopper's kernels do so for large batches, where it is faster. The portable path always does.
     """
     activation = resolve(activation)
     check_backend(backend)
@@ -58,37 +74,44 @@ def experts(
 
     dtype = autocast_dtype(x)
     if dtype is not None:
-        x, w_in, w_out = autocast_to(x, dtype), autocast_to(w_in, dtype), autocast_to(w_out, dtype)
+        # The back ends cast the matrices themselves, so that the kernels can write their gradients in float32.
+        x = autocast_to(x, dtype)
         b_in = None if b_in is None else autocast_to(b_in, dtype)
         b_out = None if b_out is None else autocast_to(b_out, dtype)
         if weights.dtype != x.dtype:
             weights = autocast_to(weights, torch.float32)
     check_dtypes(x, expert_ids, weights, w_in, w_out, b_in, b_out)
+    if lora_in is not None:
+        check_lora("lora_in", lora_in, w_in)
+    if lora_out is not None:
+        check_lora("lora_out", lora_out, w_out)
+    first, second = Projection(w_in, b_in, lora_in), Projection(w_out, b_out, lora_out)
+    if fp8_activations:
+        check_fp8_activations(first, second)
 
-    if backend == "cuda" or (backend == "auto" and x.is_cuda):
-        reason = cuda.why_not(x, w_out)
-        if reason is None and w_in.shape[1] % 8:
-            reason = f"the kernels need widths that are multiples of 8, and w_in has {w_in.shape[1]} rows an expert"
-        if reason is None:
-            if isinstance(activation, Activation):
-                return cuda.experts(x, expert_ids, weights, w_in, w_out, b_in, b_out, activation, interleaved)
-            return cuda.experts_unfused(x, expert_ids, weights, w_in, w_out, b_in, b_out, activation)
-        if backend == "cuda":
-            raise RuntimeError(f"backend='cuda' cannot run: {reason}")
-        _warn_once(reason)
-    return portable.experts(x, expert_ids, weights, w_in, w_out, b_in, b_out, activation, interleaved)
+    chosen = cuda if takes_kernels(backend, x, first, second) else portable
+    return chosen.experts(x, expert_ids, weights, first, second, activation, interleaved, fp8_activations)
 
 
+def takes_kernels(backend: Backend, x: Tensor, first: Projection, second: Projection) -> bool:
+    """Whether the kernels run this call. Where they were expected to and cannot, it raises or warns with the reason."""
+    if backend == "torch" or (backend == "auto" and not x.is_cuda):
+        return False
+    reason = cuda.why_not(x, first, second)
+    if reason is None:
+        return True
+    if backend == "cuda":
+        raise RuntimeError(f"backend='cuda' cannot run: {reason}")
+    _warn_once(reason)
+    return False
+
+
+@constant_when_compiled
 def _warn_once(reason: str) -> None:
     if reason not in _reasons_warned_of:
         warnings.warn(
             f"moecore is using its slower portable path (backend='torch' chooses it silently): {reason}",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
         _reasons_warned_of.add(reason)
-
-
-# Makes torch.compile call it while tracing instead of breaking the graph. torch.compiler.assume_constant_result
-# sets the same mark, but imports the whole compiler to do so.
-_warn_once._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -10,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moecore
-from moecore import functional, grouped, portable, reference, selftest
+from moecore import functional, reference, selftest
 from moecore.activations import ACTIVATIONS, activate
+from moecore.backends import portable
+from moecore.backends.portable import grouped
 
 GPT_OSS = moecore.Activation("silu", gated=True, alpha=1.702, limit=0.7, up_offset=1.0)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -1,7 +1,7 @@
 """The expert computation in plain torch, for any device and float type: dispatch, compute, combine.
 
 Shape suffixes: T tokens, K slots for each token, S = T * K slots in expert order, H hidden size, I intermediate size,
-N = I or 2I.
+N = I or 2I, R an adapter's rank.
 """
 
 from __future__ import annotations
@@ -9,42 +9,74 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from moecore.activations import Activation, RowFunction, activate
-from moecore.backends.portable.grouped import gather_matmul, matmul_scatter
+from moecore.activations import Activation, RowFunction, activate, check_activated
+from moecore.backends.portable import grouped, packed
 from moecore.precision import accumulation_dtype
+from moecore.weights import LoRA, Projection, QuantizedWeights
 
 
 def experts(
     x: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
-    b_in: Tensor | None,
-    b_out: Tensor | None,
+    first: Projection,
+    second: Projection,
     activation: Activation | RowFunction,
     interleaved: bool,
+    fp8_activations: bool,
 ) -> Tensor:
     """``moecore.experts`` on validated arguments. Everything between the matrix products runs in float32 or wider."""
-    wide = accumulation_dtype(x.dtype)
-    token_S, weight_S, bounds = sort_slots(expert_ids, weights.to(wide), num_experts=w_in.shape[0])
+    wide, num_tokens = accumulation_dtype(x.dtype), x.shape[0]
+    token_S, weight_S, bounds = sort_slots(expert_ids, weights.to(wide), num_experts=first.matrix.shape[0])
     weight_S1 = weight_S.unsqueeze(1)
 
-    z_SN = gather_matmul(x, w_in, token_S, bounds, b_in)
+    if isinstance(first.matrix, QuantizedWeights):
+        operand = packed.as_fp8(x.to(wide)) if fp8_activations else x.to(wide)
+        z_SN = packed.gather_matmul(operand, first.matrix, token_S, bounds)
+        if first.bias is not None:
+            z_SN = z_SN + _gather_matmul(
+                x.new_ones(num_tokens, 1, dtype=wide), first.bias.unsqueeze(2), token_S, bounds
+            )
+    else:
+        z_SN = grouped.gather_matmul(x, first.matrix.to(x.dtype), token_S, bounds, first.bias)
+    if first.lora is not None:
+        low_SR = _shrink(x.to(wide), first.lora, token_S, bounds)
+        z_SN = z_SN + _gather_matmul(low_SR, first.lora.b, _each_row(token_S), bounds)
+
     # The user's own activation sees x's dtype, as it does on the kernels: it may have parameters of that type.
-    activated_SI = activate(z_SN.to(wide) if isinstance(activation, Activation) else z_SN, activation, interleaved)
-    if activated_SI.shape != (z_SN.shape[0], w_out.shape[2]):
-        raise ValueError(
-            f"the activation turned {list(z_SN.shape)} into {list(activated_SI.shape)}, "
-            f"but w_out {list(w_out.shape)} needs {w_out.shape[2]} columns"
-        )
+    activated_SI = activate(z_SN.to(wide if isinstance(activation, Activation) else x.dtype), activation, interleaved)
+    check_activated(activated_SI, z_SN, second.matrix.shape)
     # Weighing before the second product means that no [S, H] tensor is ever made, or kept for the backward pass.
-    weighted_SI = (activated_SI * weight_S1).to(x.dtype)
-    y_TH = matmul_scatter(weighted_SI, w_out.mT, token_S, bounds, x.shape[0])
-    if b_out is not None:
+    weighted_SI = (activated_SI * weight_S1).to(wide)
+
+    if isinstance(second.matrix, QuantizedWeights):
+        operand = packed.as_fp8(weighted_SI) if fp8_activations else weighted_SI
+        y_TH = packed.matmul_scatter(operand, second.matrix, token_S, bounds, num_tokens)
+    else:
+        y_TH = _matmul_scatter(weighted_SI.to(x.dtype), second.matrix, token_S, bounds, num_tokens)
+    if second.lora is not None:
+        low_SR = _shrink(weighted_SI, second.lora, _each_row(token_S), bounds)
+        y_TH = y_TH + _matmul_scatter(low_SR, second.lora.b, token_S, bounds, num_tokens)
+    if second.bias is not None:
         # A bias is a matrix of width one. Unlike indexing, the product sums its gradient in a fixed order.
-        y_TH = y_TH + matmul_scatter(weight_S1, b_out.to(wide).unsqueeze(1), token_S, bounds, x.shape[0])
+        y_TH = y_TH + _matmul_scatter(weight_S1, second.bias.unsqueeze(2), token_S, bounds, num_tokens)
     return y_TH.to(x.dtype)
+
+
+def _gather_matmul(x: Tensor, w: Tensor, tokens: Tensor, bounds: Tensor) -> Tensor:
+    return grouped.gather_matmul(x, w.to(x.dtype), tokens, bounds, None)
+
+
+def _matmul_scatter(rows: Tensor, w: Tensor, tokens: Tensor, bounds: Tensor, num_tokens: int) -> Tensor:
+    return grouped.matmul_scatter(rows, w.to(rows.dtype).mT, tokens, bounds, num_tokens)
+
+
+def _shrink(x: Tensor, lora: LoRA, tokens: Tensor, bounds: Tensor) -> Tensor:
+    return _gather_matmul(x, lora.a, tokens, bounds) * lora.scale
+
+
+def _each_row(token_S: Tensor) -> Tensor:
+    return torch.arange(token_S.shape[0], device=token_S.device)
 
 
 def sort_slots(expert_ids: Tensor, weights: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from moecore.precision import accumulation_dtype
 
@@ -30,7 +31,7 @@ def _new_rows(x: Tensor, w: Tensor, tokens: Tensor, bounds: Tensor, bias: Tensor
     return x.new_empty((tokens.shape[0], w.shape[1]))
 
 
-def _gather_matmul(x: Tensor, w: Tensor, tokens: Tensor, bounds: Tensor, bias: Tensor | None) -> Tensor:
+def run_gather_matmul(x: Tensor, w: Tensor, tokens: Tensor, bounds: Tensor, bias: Tensor | None) -> Tensor:
     """``rows[s] = w[expert of s] @ x[tokens[s]] + bias[expert of s]``, and zero for an empty slot."""
     rows = _new_rows(x, w, tokens, bounds, bias)
     end = 0
@@ -50,7 +51,7 @@ def _new_sums(rows: Tensor, w: Tensor, tokens: Tensor, bounds: Tensor, num_token
     return rows.new_zeros((num_tokens, w.shape[2]), dtype=accumulation_dtype(rows.dtype))
 
 
-def _matmul_scatter(rows: Tensor, w: Tensor, tokens: Tensor, bounds: Tensor, num_tokens: int) -> Tensor:
+def run_matmul_scatter(rows: Tensor, w: Tensor, tokens: Tensor, bounds: Tensor, num_tokens: int) -> Tensor:
     """``x[t] = sum of rows[s] @ w[expert of s]`` over token ``t``'s slots, in float32 or wider."""
     sums = _new_sums(rows, w, tokens, bounds, num_tokens)
     for expert, slots in _busy_experts(bounds):
@@ -115,18 +116,36 @@ def _gather_outer_backward(ctx: Any, d_w: Tensor) -> tuple[Tensor | None, ...]:
     return d_rows, d_x, None, None, None
 
 
-def _register(
-    name: str, run: Callable[..., Tensor], allocate: Callable[..., Tensor], backward: Callable[..., Any]
+def _flops_of_rows(operand: torch.Size, w: torch.Size, tokens: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * tokens[0] * w[1] * w[2]
+
+
+def _flops_of_outer(rows: torch.Size, x: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * rows[0] * rows[1] * x[1]
+
+
+def register(
+    name: str,
+    run: Callable[..., Tensor],
+    allocate: Callable[..., Tensor],
+    backward: Callable[..., Any],
+    flops: Callable[..., int],
+    save: Callable[..., None] = _save_operands,
 ) -> Callable[..., Tensor]:
     # Reading the bounds waits for the device, which a CUDA graph cannot capture. Older torch has no tag to say so.
     tags = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
     _library.define(name + torch.library.infer_schema(run, mutates_args=()), tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"moecore::{name}", allocate, lib=_library)
-    torch.library.register_autograd(f"moecore::{name}", backward, setup_context=_save_operands, lib=_library)
+    torch.library.register_autograd(f"moecore::{name}", backward, setup_context=save, lib=_library)
+    register_flop_formula(getattr(torch.ops.moecore, name))(flops)
     return getattr(torch.ops.moecore, name).default
 
 
-gather_matmul = _register("portable_gather_matmul", _gather_matmul, _new_rows, _gather_matmul_backward)
-matmul_scatter = _register("portable_matmul_scatter", _matmul_scatter, _new_sums, _matmul_scatter_backward)
-gather_outer = _register("portable_gather_outer", _gather_outer, _new_matrices, _gather_outer_backward)
+gather_matmul = register(
+    "portable_gather_matmul", run_gather_matmul, _new_rows, _gather_matmul_backward, _flops_of_rows
+)
+matmul_scatter = register(
+    "portable_matmul_scatter", run_matmul_scatter, _new_sums, _matmul_scatter_backward, _flops_of_rows
+)
+gather_outer = register("portable_gather_outer", _gather_outer, _new_matrices, _gather_outer_backward, _flops_of_outer)
