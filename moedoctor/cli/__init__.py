@@ -50,7 +50,10 @@ class _LazyGroup(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        previous_handler = signal.signal(signal.SIGTERM, _exit_on_signal)
+        # nohup starts a command with SIGHUP ignored, which must stay so.
+        stops = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+        heard = [number for number in stops if signal.getsignal(number) != signal.SIG_IGN]
+        previous = {number: signal.signal(number, _exit_on_signal) for number in heard}
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
@@ -65,7 +68,8 @@ class _LazyGroup(click.Group):
             traceback.print_exc()
             raise CannotRun("moedoctor itself failed. Please report the traceback above.") from error
         finally:
-            signal.signal(signal.SIGTERM, previous_handler)
+            for number, handler in previous.items():
+                signal.signal(number, handler)
 
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> None:
@@ -77,3 +81,9 @@ def _exit_on_signal(number: int, frame: FrameType | None) -> None:
 @click.version_option(package_name="moecore", prog_name="moedoctor")
 def main() -> None:
     """Find the true cause of a broken CUDA extension, and build moecore's kernels."""
+    from moedoctor.system.journal import recover
+
+    for sentence in recover():
+        from moedoctor.cli.output import say
+
+        say(sentence, stderr=True)

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from moedoctor.cli.check_tables import Section, verdict_rows
 from moedoctor.findings import Finding
 from moedoctor.rules.works import Works
+from moedoctor.system.redaction import redact
 
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)(API)?KEY($|_)|AUTH($|_)", re.IGNORECASE)
 # Names that are also words of a report are replaced only within paths, or where they name an owner.
 _ORDINARY_WORDS = re.compile(r"root|user|build(er)?|test|admin|cuda|torch|python|conda|gpu|host|docker|[a-z]{1,3}")
 
@@ -66,10 +66,7 @@ def anonymiser(env: Mapping[str, str] = os.environ) -> Callable[[str], str]:
         part for host in (socket.gethostname(), env.get("HOSTNAME", "")) for part in (host, host.partition(".")[0])
     }
 
-    rules = [(r"(?<=://)[^/\s@]+(?=@)", "<secret>"), (r"(?:(?<=; owner )|(?<=belongs to ))[^\s).]+", "<user>")]
-    secrets = [value for name, value in env.items() if _SECRET_NAME.search(name) and len(value) >= 6]
-    rules += [(re.escape(value), "<secret>") for value in _longest_first(secrets)]
-    rules.append((r"(?i)(?:(?<=token=)|(?<=secret=)|(?<=password=)|(?<=key=))[^\s'\"]+", "<secret>"))
+    rules = [(r"(?:(?<=; owner )|(?<=belongs to ))[^\s).]+", "<user>")]
     rules += [(rf"(?:(?<![\w./])|(?<=-[IL])){re.escape(home)}(?![\w.-]*\w)", "~") for home in _longest_first(homes)]
     for names, placeholder in ((hosts, "<host>"), (users, "<user>")):
         for name in _longest_first(names):
@@ -80,6 +77,7 @@ def anonymiser(env: Mapping[str, str] = os.environ) -> Callable[[str], str]:
                 rules.append((rf"(?<![A-Za-z0-9<]){word}(?![A-Za-z0-9>])", placeholder))
 
     def hide(text: str) -> str:
+        text = redact(text, env)
         for pattern, placeholder in rules:
             text = re.sub(pattern, placeholder, text)
         return text

@@ -18,6 +18,7 @@ from rich.console import Console
 from rich.text import Text
 
 from moedoctor.findings import Finding, exit_status
+from moedoctor.system.redaction import redact, redact_all
 
 JSON_SCHEMA = 1
 
@@ -27,10 +28,10 @@ _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, direction overrides and undecodable bytes. Line breaks stay."""
+    """Spell out control characters, direction overrides and undecodable bytes. Line breaks stay, and secrets go."""
     return "".join(
         character if character.isprintable() or character == "\n" else ascii(character)[1:-1]
-        for character in text.replace("\r\n", "\n").expandtabs(4)
+        for character in redact(text).replace("\r\n", "\n").expandtabs(4)
     )
 
 
@@ -91,7 +92,8 @@ def _print_consequences(finding: Finding, *, indent: int, stderr: bool) -> None:
 
 def print_json(findings: Iterable[Finding], **extra: Any) -> None:
     """Print the report object. `extra` may hold dataclasses, paths and versions."""
-    click.echo(json.dumps({"schema": JSON_SCHEMA, "findings": list(findings), **extra}, indent=2, default=_to_json))
+    report = json.dumps({"schema": JSON_SCHEMA, "findings": list(findings), **extra}, default=_to_json)
+    click.echo(json.dumps(redact_all(json.loads(report)), indent=2))
 
 
 def _to_json(value: object) -> object:

@@ -8,11 +8,29 @@ import platform
 import shutil
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from moedoctor.system.redaction import redact
 
 _DAY = 24 * 3600
 _KEPT_DAYS = 30
+
+
+@contextlib.contextmanager
+def locked(folder: Path, on_wait: Callable[[], None], name: str = ".lock") -> Iterator[None]:
+    """Make `folder` and hold its lock, which ends with the process. `on_wait` is called if another process has it."""
+    import filelock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / name)
+    try:
+        held = lock.acquire(blocking=False)
+    except filelock.Timeout:
+        on_wait()
+        held = lock.acquire()
+    with held:
+        yield
 
 
 class Workspace:
@@ -37,17 +55,8 @@ class Workspace:
     def lock(self) -> Path:
         """Wait for other writers. Returns this one's folder, which goes when the workspace is left."""
         if self._folder is None:
-            import filelock
-
             work = self.home / "work"
-            work.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(work / ".writer")
-            try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
-                self._on_wait()
-                lock.acquire()
-            self._cleanup.callback(lock.release)
+            self._cleanup.enter_context(locked(work, self._on_wait, name=".writer"))
             self._sweep()
             self._folder = work / f"{_node()}-{uuid.uuid4().hex[:8]}"
             self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
@@ -73,7 +82,7 @@ class Workspace:
         """Returns a line of evidence that says where the log is."""
         path = self.home / "logs" / f"moecore-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}.log"
         try:
-            self.write(path, text.encode())
+            self.write(path, redact(text).encode())
         except OSError as error:
             return f"The full log could not be saved: {error.strerror}"
         return f"Full log: {path}"
