@@ -29,6 +29,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # The stamp holds what was installed, so pip runs again only when TORCH or pyproject.toml changes.
 install: $(BIN)/pip

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
-import re
-import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +12,8 @@ from pathlib import Path
 
 from moedoctor import store
 from moedoctor.catalog.packages import KNOWN_PACKAGES, compiled_names
-from moedoctor.facts import FLAG_VARIABLES, INCLUDE_VARIABLES, Facts, Host, Request
+from moedoctor.facts import FLAG_VARIABLES, INCLUDE_VARIABLES, Facts, Request
+from moedoctor.findings import Finding
 from moedoctor.kernels.survey import probe_kernels, stored_toolkits
 from moedoctor.probes.binaries.leftovers import probe_jit_cache
 from moedoctor.probes.binaries.loader import Loader, loader_with_torch
@@ -22,18 +21,17 @@ from moedoctor.probes.binaries.module import Module, probe_module
 from moedoctor.probes.machine.compiler import Compiler, find_compilers
 from moedoctor.probes.machine.cuda_libraries import probe_runtime
 from moedoctor.probes.machine.driver import examine_driver
-from moedoctor.probes.machine.environment_modules import find_cuda_modules
+from moedoctor.probes.machine.host import probe_host
 from moedoctor.probes.machine.python import Python, TorchImport, import_torch, probe_python
 from moedoctor.probes.machine.resources import probe_resources
 from moedoctor.probes.machine.search_paths import probe_search_paths, wheel_roots
 from moedoctor.probes.machine.toolkit import Toolkit, find_toolkits
 from moedoctor.probes.machine.torch_tools import ExtensionTools, predict_extension_tools
 from moedoctor.probes.project.survey import probe_project
-from moedoctor.system.files import matching, path_folders, read_text, real
+from moedoctor.system.files import matching, real
 from moedoctor.system.process import remembering_hangs, setting, threads, without_each
-from moedoctor.toolchain.fetch import find_conda
 from moedoctor.toolchain.trial import ExtensionTrial, try_extension
-from moedoctor.toolchain.variable_search import find_cure, is_plain_failure
+from moedoctor.toolchain.variable_search import find_passing_variables, is_plain_failure
 
 # Facts are printed, so they hold these variables and no others: the rest may be secrets.
 _RECORDED_VARIABLES = (
@@ -61,7 +59,6 @@ _RECORDED_VARIABLES = (
     "TORCH_EXTENSIONS_DIR",
     "TORCH_NO_COMPILER_WRAPPER",
 )
-_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
 
 
 @contextlib.contextmanager
@@ -134,34 +131,10 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
         )
 
 
-def probe_host() -> Host:
-    wsl = "microsoft" in platform.release().lower()
-    folders = [each for each in (*path_folders(os.environ), Path("/usr/lib/wsl/lib")) if each.match("wsl/lib")]
-    from_windows = filter(os.path.isfile, (folder / "libcuda.so.1" for folder in folders))
-    return Host(
-        system=platform.system(),
-        processor=platform.machine(),
-        glibc=platform.libc_ver()[1] or None,
-        wsl=wsl,
-        container=any(map(os.path.exists, _CONTAINER_MARKS)),
-        user_id=os.getuid(),
-        windows_libcuda=next(from_windows, None) if wsl else None,
-        cuda_modules=find_cuda_modules(),
-        address_space=_address_space(),
-        conda=find_conda(),
-        has_apt=bool(shutil.which("apt-get")),
-    )
-
-
 def _compilers(toolkits: Sequence[Toolkit]) -> tuple[Compiler, ...]:
     """With those that an earlier fix or `--fetch-toolkit` put into the store."""
     stored = matching(store.home(), "conda/gcc-*/bin", f"compilers/*-{platform.machine()}/bin")
     return find_compilers(extra_dirs=[*(each.root / "bin" for each in toolkits), *stored])
-
-
-def _address_space() -> int | None:
-    limit = re.search(r"(?m)^Max address space +([0-9]+)", read_text("/proc/self/limits"))
-    return int(limit[1]) if limit else None
 
 
 def _import_torch(python: Python, request: Request) -> TorchImport:
@@ -186,9 +159,14 @@ def _trial(
         return other is not None and not other.failed_step
 
     trial = _try_extension(python, tools, loader, os.environ)
-    if not (trial and trial.failed_step) or trial.timed_out or is_plain_failure(trial, python, tools):
+    if not (trial and trial.failed_step) or trial.timed_out:
         return trial
-    return replace(trial, cure=find_cure(trial, passes, tools, compilers(), os.environ))
+    from moedoctor.logs.failure import name_cause  # Slow to import, and only a failure needs it.
+
+    trial = replace(trial, named_cause=name_cause(trial.output, Finding("toolchain.trial-failed", "error", "")))
+    if is_plain_failure(trial, python, tools):
+        return trial
+    return replace(trial, cure=find_passing_variables(trial, passes, tools, compilers(), os.environ))
 
 
 def _try_extension(

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from packaging.version import Version
+
 from moedoctor.catalog.compatibility import OLDEST_TORCH_FOR_MOECORE
-from moedoctor.kernels.survey import Kernels
+from moedoctor.catalog.judge import Conflict, Setup, judge
+from moedoctor.findings import Finding
 from moedoctor.probes.binaries.leftovers import JitCache
 from moedoctor.probes.binaries.module import Module
 from moedoctor.probes.machine.compiler import Compiler
 from moedoctor.probes.machine.cuda_libraries import Runtime
 from moedoctor.probes.machine.driver import Driver
-from moedoctor.probes.machine.environment_modules import CudaModule
+from moedoctor.probes.machine.host import Host
 from moedoctor.probes.machine.python import Python, Torch, TorchImport
 from moedoctor.probes.machine.resources import Resources
 from moedoctor.probes.machine.search_paths import SearchPaths
@@ -21,6 +25,7 @@ from moedoctor.probes.machine.toolkit import NVCC_FLAG_VARIABLES, Toolkit
 from moedoctor.probes.machine.torch_tools import ExtensionTools
 from moedoctor.probes.project.survey import Project
 from moedoctor.system.process import IMPORT_TIMEOUT
+from moedoctor.toolchain.pair import Toolchain
 from moedoctor.toolchain.trial import ExtensionTrial
 
 FLAG_VARIABLES = ("CXX", "CXXFLAGS", "CFLAGS", "CPPFLAGS", *NVCC_FLAG_VARIABLES, "NVCC_FLAGS", "NVCCFLAGS", "CUDAFLAGS")
@@ -41,21 +46,27 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Host:
-    system: str
-    processor: str
-    glibc: str | None
-    wsl: bool = False
-    container: bool = False
-    user_id: int = 0
-    windows_libcuda: Path | None = None
-    """Under WSL, the one that Windows' driver provides."""
-    cuda_modules: tuple[CudaModule, ...] = ()
-    address_space: int | None = None
-    """In bytes, where `ulimit -v` limits it."""
-    conda: str | None = None
-    """How to start conda, mamba or micromamba."""
-    has_apt: bool = False
+class KernelTrial:
+    nvcc: Path
+    cxx: Path
+    failure: Finding | None
+
+
+@dataclass(frozen=True)
+class StoredBuild:
+    capability: tuple[int, int] | None
+    """The kind of GPU that it was looked up for; None on a machine without one."""
+    library: Path | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Kernels:
+    toolchain: Toolchain | None = None
+    refusal: Finding | None = None
+    """Why there is no toolchain."""
+    trials: tuple[KernelTrial, ...] = ()
+    builds: tuple[StoredBuild, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -114,3 +125,40 @@ class Facts:
         """The GPUs that code must run on: those asked for, else those present."""
         asked = [int(arch.removeprefix("sm_")) for arch in self.request.archs]
         return tuple(sorted(set(asked or [gpu.sm for gpu in self.driver.gpus])))
+
+    @cached_property
+    def setup(self) -> Setup:
+        """This machine, for the judge."""
+        torch, tools = self.torch, self.extension_tools
+        toolkit, builder, cxx = tools.toolkit, torch.cpp_extension if torch else None, tools.cxx.compiler
+        named = "clang" if cxx.name.startswith("clang") else "gcc"
+        return Setup(
+            python=self.python.version,
+            torch=torch.version if torch else None,
+            torch_cuda=torch.cuda if torch else None,
+            torch_archs=self.torch_archs,
+            toolkit=toolkit.version if toolkit else None,
+            compiler=tools.nvcc_host.compiler.for_judge if toolkit else None,
+            cxx=cxx.for_judge._replace(torch_takes_it_for=named) if cxx.for_judge else None,
+            driver=self.driver.cuda,
+            gpus=self.target_sms,
+            # A list is the user's to correct, and is tried against nvcc itself.
+            targets=() if self.variables.get("TORCH_CUDA_ARCH_LIST") else None,
+            glibc=Version(self.host.glibc) if self.host.glibc else None,
+            processor=self.host.processor,
+            newest_compilers=(toolkit.max_gcc, toolkit.max_clang) if toolkit else (None, None),
+            standard=builder.standard if builder else None,
+            torch_refuses=builder.refused_compilers if builder and self._torch_checks_compilers else (),
+            pybind11=builder.pybind11 if builder else None,
+        )
+
+    def conflicts(self, *ids: str) -> list[Conflict]:
+        """What the judge finds under these finding ids."""
+        return [conflict for conflict in judge(self.setup) if conflict.id in ids]
+
+    @property
+    def _torch_checks_compilers(self) -> bool:
+        version = self.torch.version if self.torch else None
+        is_from_source = version and version.pre and version.local  # Such as 2.9.0a0+145a3a7.
+        is_off = self.variables.get("TORCH_DONT_CHECK_COMPILER_ABI") in ("ON", "1", "YES", "TRUE", "Y")
+        return not (is_from_source or is_off)

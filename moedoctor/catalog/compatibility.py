@@ -1,8 +1,8 @@
-"""Compatibility tables. They are the fallback: what an installed file or a trial compile says outranks them."""
+"""What each release of CUDA and gcc has and needs. An installed file or a trial compile outranks these tables."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from packaging.version import Version
 
@@ -10,10 +10,7 @@ OLDEST_TORCH_FOR_MOECORE = Version("2.6")
 
 # The oldest driver that runs code from each CUDA major version.
 # https://docs.nvidia.com/deploy/cuda-compatibility/minor-version-compatibility.html
-OLDEST_DRIVER = {11: "450.80.02", 12: "525.60.13", 13: "580"}
-
-# For each CUDA major version, a folder of https://download.pytorch.org/whl/ that has many torch releases.
-TORCH_INDEX = {11: "cu118", 12: "cu126", 13: "cu130"}
+OLDEST_DRIVER = {10: "440.33", 11: "450.80.02", 12: "525.60.13", 13: "580"}
 
 # The next two map "from this release on" to the oldest major version of gcc.
 GCC_FOR_NVCC = {"11.0": 5, "11.4": 6}
@@ -42,6 +39,49 @@ CUDA_FOR_STANDARD = {17: Version("11.0"), 20: Version("12.0"), 23: Version("13.3
 
 # "From this glibc on" to the oldest toolkit whose maths headers agree with it (NVIDIA/cuda-samples#378).
 CUDA_FOR_GLIBC = {"2.41": Version("13.0"), "2.42": Version("13.2")}
+
+# The first toolkit that knows an architecture, and the last. JuliaGPU/CUDA.jl, CUDACore/src/compatibility.jl
+FIRST_CUDA = {
+    **{"75": "10.0", "80": "11.0", "86": "11.1", "87": "11.4", "89": "11.8", "90": "11.8", "90a": "12.0"},
+    **{"100": "12.8", "120": "12.8", "103": "12.9", "121": "12.9", "100f": "12.9", "120f": "12.9"},
+    **{"88": "13.0", "110": "13.0", "107": "13.4"},
+}
+LAST_CUDA = {
+    **{"30": "10.2", "32": "10.2", "35": "11.8", "37": "11.8"},
+    **dict.fromkeys(("50", "52", "53", "60", "61", "62", "70", "72", "101"), "12.9"),
+}
+
+# The first gcc that takes each -std under that name and has the most of it.
+GCC_FOR_STANDARD = {"14": 5, "17": 7, "20": 10, "23": 11}
+# The first whose __cplusplus then has that standard's value, which torch's headers test.
+GCC_FOR_STANDARD_MACRO = {**GCC_FOR_STANDARD, "20": 11, "23": 14}
+
+# The gcc whose libstdc++ first has each symbol version. https://gcc.gnu.org/onlinedocs/libstdc++/manual/abi.html
+GCC_FOR_SYMBOL_VERSION = {
+    **{f"GLIBCXX_3.4.{n}": gcc for n, gcc in enumerate((5, 5, 6, 7, 7, 8, 9, 9, 10, 11, 12, 13, 13, 14, 15), 20)},
+    **{f"CXXABI_1.3.{n}": gcc for n, gcc in enumerate((5, 5, 6, 7, 9, 11, 13, 14), 8)},
+}
+
+# The toolkits that can be fetched, each with its exact release. PyPI has a whole nvcc from CUDA 13 on, and
+# conda-forge from 12.
+FETCHABLE = {
+    **{f"12.{minor}": f"12.{minor}" for minor in (0, 1, 2, 4, 6, 8, 9)},
+    **{"13.0": "13.0.3", "13.2": "13.2.1", "13.4": "13.4.1"},
+}
+
+# Jetson's GPUs. With each, the CUDA from which torch lets the code of a desktop GPU run on it; None for never.
+# `DEVICE_REQUIREMENT` in torch/cuda/__init__.py, and pytorch/pytorch#186285.
+JETSON = {53: None, 62: None, 72: Version("13.2"), 87: Version("13.2"), 101: None}
+
+
+def toolkit_to_fetch(cuda: Version, gpus: Iterable[int] = (), glibc: Version | None = None) -> Version | None:
+    """The release of `cuda`'s major version that is nearest to it, knows these GPUs and agrees with this glibc."""
+    offered = [each for each in map(Version, FETCHABLE) if each.major == cuda.major]
+    needs = [Version(FIRST_CUDA.get(str(sm), "0")) for sm in gpus]
+    needs += [oldest for since, oldest in CUDA_FOR_GLIBC.items() if glibc and glibc >= Version(since)]
+    oldest = max((each for each in needs if each.major == cuda.major), default=Version("0"))
+    offered = [each for each in offered if each >= oldest]
+    return max((each for each in offered if each <= cuda), default=min(offered, default=None))
 
 
 def release(version: Version) -> str:

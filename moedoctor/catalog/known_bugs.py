@@ -14,6 +14,7 @@ class KnownBug:
     gcc: str
     symptom: str
     source: str
+    cured_by: str
     signature: str | None = None
     """Its error, where the trial compile would meet it. The others need torch's own headers."""
     torch: str = ""
@@ -34,17 +35,43 @@ KNOWN_BUGS = (
         ">=11.2,<12",
         "std_function.h: parameter packs not expanded",
         "NVIDIA/nccl#650",
+        "CUDA 11.7 or later",
         r"std_function\.h.*parameter packs not expanded",
     ),
-    KnownBug("==11.*", "==10.3.*", "chrono: internal compiler error", "GCC bug 100102", r"chrono.*internal compiler"),
+    KnownBug(
+        "==11.*",
+        "==10.3.*",
+        "chrono: internal compiler error",
+        "GCC bug 100102",
+        "gcc 10.4 or later",
+        r"chrono.*internal compiler",
+    ),
     KnownBug(
         ">=10.1,<11.2",
         "<6",
         "cloneable.h: invalid static_cast",
         "NVIDIA/apex#805",
+        "gcc 7 or later",
         torch=">=1.5,<1.12",
         finding_id="compiler.too-old",
     ),
-    KnownBug(">=12.0,<12.3", "==12.*", "cast.h: expected template-name", "pybind/pybind11#4606", None, "", (2, 12)),
-    KnownBug(">=12.4,<12.6", "==13.*", "boxing.h: expected primary-expression", "pytorch/pytorch#122169", None, "<2.4"),
+    KnownBug(
+        ">=12.0,<12.3",
+        "==12.*",
+        "cast.h: expected template-name",
+        "pybind/pybind11#4606",
+        "CUDA 12.3 or later, or a torch that bundles pybind11 2.12",
+        None,
+        "",
+        (2, 12),
+    ),
+    KnownBug(
+        ">=12.4,<12.6",
+        "==13.*",
+        "boxing.h: expected primary-expression",
+        "pytorch/pytorch#122169",
+        "torch 2.4 or later",
+        None,
+        "<2.4",
+    ),
 )

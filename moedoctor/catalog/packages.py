@@ -1,7 +1,8 @@
-"""Packages with CUDA extensions that `check` looks for without being asked."""
+"""Names of packages: extensions with known habits, and which package holds a given header, library or module."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 
@@ -43,3 +44,30 @@ def compiled_names(package: str) -> tuple[str, ...]:
 
 def package_of(compiled: str) -> KnownPackage | None:
     return next((known for package, known in KNOWN_PACKAGES.items() if compiled in compiled_names(package)), None)
+
+
+# conda-forge's package for a CUDA header or library, by the start of its name. The first that fits is taken.
+_CONDA_PACKAGES = {
+    r"(cublas|cusparse(?!Lt)|cusolver|curand|cufft|cufile|nvjpeg)": r"lib\1-dev",
+    r"(nccl|cudnn)": r"\1",
+    r"nvrtc": "cuda-nvrtc-dev",
+    r"nvml|nvidia-ml": "cuda-nvml-dev",
+    r"nvtx3/|nvToolsExt": "cuda-nvtx-dev",
+    r"cuda_profiler_api|cudaProfiler": "cuda-profiler-api",
+    r"(cub|thrust|cuda|nv)/": "cuda-cccl",
+    r"cuda$": "cuda-driver-dev",
+    r"cuda(rt|devrt|_runtime|_fp|_bf|\.h)": "cuda-cudart-dev",
+}
+
+
+def conda_package(name: str) -> str | None:
+    """`name` is as in "cusparse.h", or "cusparse" for the library."""
+    matches = ((re.match(pattern, name), package) for pattern, package in _CONDA_PACKAGES.items())
+    return next((match.expand(package) for match, package in matches if match), None)
+
+
+# Import names that extensions often need and do not declare, with their names on PyPI.
+DISTRIBUTIONS = {
+    **{name: name for name in ("einops", "ninja", "numpy", "packaging", "psutil", "pybind11", "setuptools", "wheel")},
+    **{"CMake": "cmake", "Cython": "Cython", "distutils": "setuptools", "tree": "dm-tree", "yaml": "PyYAML"},
+}

@@ -12,10 +12,11 @@ import click
 
 from moedoctor import store
 from moedoctor.cli import output
-from moedoctor.kernels.build import Reporter, Request, build_kernels
+from moedoctor.kernels.build import Request, build_kernels
 from moedoctor.kernels.manifest import Manifest
 from moedoctor.kernels.prebuilt import build_wheel
 from moedoctor.system import archs
+from moedoctor.system.progress import Reporter
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from moedoctor.catalog.packages import KNOWN_PACKAGES
 from moedoctor.facts import Facts
+from moedoctor.findings import first_few
 from moedoctor.probes.binaries.binary import Binary
 from moedoctor.probes.binaries.loader import Library
 from moedoctor.probes.binaries.module import Installed, Module
@@ -18,7 +19,6 @@ from moedoctor.probes.machine.torch_tools import ChosenCompiler
 from moedoctor.probes.project.needs import Use
 from moedoctor.probes.project.survey import Project
 from moedoctor.rules.arch import torch_arch_list
-from moedoctor.rules.fixes import some
 from moedoctor.rules.works import Works
 
 Row = tuple[str, str]
@@ -191,7 +191,7 @@ def _describe_binary(binary: Binary, verbose: bool) -> Iterator[str]:
             if verbose or is_faulty or below or not (library.loaded_before or library.found_by == "ld.so.cache"):
                 how = "loaded already" if library.loaded_before else library.found_by
                 place = f"{library.path} ({how})" if library.path else "not found"
-                lacks = f", lacks {some(library.lacks_versions)}" if library.lacks_versions else ""
+                lacks = f", lacks {first_few(library.lacks_versions)}" if library.lacks_versions else ""
                 yield from (f"{'  ' * depth}{library.name} => {place}{lacks}", *below)
 
     yield from tree(binary.path, 1)
@@ -203,7 +203,7 @@ def _project(project: Project, verbose: bool) -> Iterator[Row]:
     def listed(uses: Sequence[Use], found: Mapping[str, Found]) -> list[str]:
         if verbose:
             return [f"{use.name}: {_describe_found(found[use.name])} ({use.where})" for use in uses]
-        return [some([use.name + " (not found)" * (not found[use.name].path) for use in uses], 10)] if uses else []
+        return [first_few([use.name + " (not found)" * (not found[use.name].path) for use in uses], 10)] if uses else []
 
     needs = project.needs
     kernels = sum(unit.suffix == ".cu" for unit in needs.units)
@@ -211,7 +211,10 @@ def _project(project: Project, verbose: bool) -> Iterator[Row]:
     yield from _labelled("Headers", listed(needs.cuda_headers, project.headers))
     yield from _labelled("Libraries", listed(needs.libraries, project.libraries))
     yield "Uses", ", ".join(use.name for use in needs.features) or "nothing tied to a release"
-    yield "Not seen", "; ".join(filter(None, [some(needs.other_build_files), "what the build works out as it runs"]))
+    yield (
+        "Not seen",
+        "; ".join(filter(None, [first_few(needs.other_build_files), "what the build works out as it runs"])),
+    )
     yield "To be sure", shlex.join(["moedoctor", "install", str(project.root)])
 
 

@@ -18,8 +18,8 @@ from moedoctor.cli.build import Display, not_empty
 from moedoctor.extensions.plan import Options, Plan, make_plan
 from moedoctor.extensions.targets import spell
 from moedoctor.findings import Finding
-from moedoctor.kernels.build import Reporter
 from moedoctor.system.archs import split_list
+from moedoctor.system.progress import Reporter
 from moedoctor.toolchain.failure import BuildFailed, storage_finding
 
 

@@ -17,7 +17,7 @@ from packaging.version import Version
 from rich.console import Console
 from rich.text import Text
 
-from moedoctor.findings import Finding, exit_status
+from moedoctor.findings import Finding, Fix, exit_status
 from moedoctor.system.redaction import redact, redact_all
 
 JSON_SCHEMA = 1
@@ -97,6 +97,11 @@ def print_json(findings: Iterable[Finding], **extra: Any) -> None:
 
 
 def _to_json(value: object) -> object:
+    if isinstance(value, Fix):
+        steps = [
+            {"kind": type(each).__name__, "safety": each.safety, "command": each.command} for each in value.actions
+        ]
+        return {"summary": value.summary, "command": value.command, **({"actions": steps} if steps else {})}
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, os.PathLike | Version):

@@ -8,10 +8,11 @@ from moedoctor.catalog.compatibility import GCC_FOR_TORCH_HEADERS, oldest_gcc
 from moedoctor.catalog.known_bugs import KNOWN_BUGS
 from moedoctor.extensions.targets import NAME_ANOTHER, Targets
 from moedoctor.findings import Finding, Fix
+from moedoctor.logs.failure import name_cause
 from moedoctor.probes.binaries.loader import Loader
 from moedoctor.probes.machine.python import Python, Torch
 from moedoctor.probes.machine.torch_tools import predict_extension_tools
-from moedoctor.toolchain.failure import FETCH_FIX, diagnose
+from moedoctor.toolchain.failure import FETCH_FIX
 from moedoctor.toolchain.pair import Toolchain
 from moedoctor.toolchain.trial import try_extension
 
@@ -49,6 +50,6 @@ def failed_trial(python: Python, loader: Loader, targets: Targets, env: Mapping[
     if not trial.failed_step:
         return None
     summary = f"A trial extension fails at the step {trial.failed_step!r}"
-    found = diagnose(trial.output, Finding("toolchain.trial-failed", "error", summary))
+    found = name_cause(trial.output, Finding("toolchain.trial-failed", "error", summary))
     fixes = found.fixes if found.id.startswith("fs.") else (OTHER_COMPILER, FETCH_FIX)
     return Finding(found.id, "error", found.summary, found.evidence, fixes)

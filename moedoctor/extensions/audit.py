@@ -12,13 +12,12 @@ from moedoctor.extensions.plan import Plan
 from moedoctor.extensions.variables import plain_environment
 from moedoctor.extensions.wheel import Wheel
 from moedoctor.facts import Facts
-from moedoctor.findings import Finding, Fix
+from moedoctor.findings import Finding, Fix, first_few
 from moedoctor.logs import explain
 from moedoctor.probes.binaries.binary import Binary, inspect_binary
 from moedoctor.probes.binaries.loader import Loader, loader_with_torch
 from moedoctor.probes.project.needs import Needs
 from moedoctor.rules.binary import DRIVER_LIBRARIES, load_faults, run_faults
-from moedoctor.rules.fixes import some
 from moedoctor.system.elf import demangle
 
 ALLOW = Fix("If that is what you want, add --allow-degraded.")
@@ -83,7 +82,7 @@ class Audit:
             return "The wheel has no compiled module", f"The source has {needs.units[0].name}."
         if needs.has_kernels and not has_kernels:
             kernels = [unit.name for unit in needs.units if unit.suffix == ".cu"]
-            return "The wheel has no GPU code", f"The source has {some(kernels)}."
+            return "The wheel has no GPU code", f"The source has {first_few(kernels)}."
         uses = [use for use in (*needs.libraries, *needs.cuda_headers) if use.certain]
         if any(use.certain for use in needs.cuda_headers) and not has_kernels and not any(map(_CUDA_NAME.match, names)):
             first = next(use for use in needs.cuda_headers if use.certain)
@@ -115,7 +114,7 @@ class Audit:
         elsewhere = "_?Py|cu[A-Z]|nvml" if self.needs_driver else "_?Py"
         if missing := self._loader.undefined((n for n in wanted if not re.match(elsewhere, n)), binary.libraries):
             summary = f"{binary.path.name} uses symbols that nothing defines"
-            evidence = (f"Undefined: {some([demangle(name)[:200] for name in missing])}",)
+            evidence = (f"Undefined: {first_few([demangle(name)[:200] for name in missing])}",)
             fix = Fix("The project's build leaves out a source file or a library. Add it, and install again.")
             yield Finding("build.source-error", "error", summary, evidence, (fix,))
 

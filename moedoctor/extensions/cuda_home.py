@@ -11,10 +11,11 @@ from pathlib import Path
 from moedoctor.extensions.keys import area, digest, stamp
 from moedoctor.extensions.links import publish_links
 from moedoctor.findings import Finding
+from moedoctor.logs.failure import name_cause
 from moedoctor.probes.machine.toolkit import Toolkit
 from moedoctor.system import process
 from moedoctor.system.files import matching, read_text
-from moedoctor.toolchain.failure import BuildFailed, diagnose
+from moedoctor.toolchain.failure import BuildFailed
 from moedoctor.toolchain.pair import tool_environment
 
 STUB = "lib64/stubs/libcuda.so"
@@ -100,5 +101,5 @@ def _compile_stub(home: Path, cxx: Path) -> None:
     outcome = process.run(command, timeout=60, env=tool_environment(), cwd=home)
     if not outcome.ok:
         failed = Finding("toolchain.trial-failed", "error", f"{cxx} could not build a stub of libcuda")
-        raise BuildFailed(diagnose(outcome.output or outcome.describe(), failed))
+        raise BuildFailed(name_cause(outcome.output or outcome.describe(), failed))
     source.unlink()

@@ -27,7 +27,7 @@ from moedoctor.extensions.verify import verify
 from moedoctor.extensions.wheel import Wheel, build_wheel, read_wheel
 from moedoctor.facts import FLAG_VARIABLES, INCLUDE_VARIABLES, Facts
 from moedoctor.findings import Finding, Fix, exit_status
-from moedoctor.kernels.build import Reporter
+from moedoctor.system.progress import Reporter
 from moedoctor.toolchain.failure import BuildFailed, storage_finding
 
 MANIFEST_SCHEMA = 1
@@ -120,16 +120,16 @@ class _Install:
     def _build(self, work: Path, facts: Facts) -> tuple[Wheel, Audit]:
         log = build_wheel(self.project, work / "wheel", self.pip, self.env, self.reporter)
         self.result.log = work / "build.log"
-        self.result.log.write_text(log.text, encoding="utf-8")
+        self.result.log.write_text(log.output, encoding="utf-8")
         if not log.ok:
-            self._judge(blame.explain_failure(log.text))
+            self._judge(blame.explain_failure(log.output))
         self.reporter.working("Auditing the wheel")
         self.result.wheel = next((work / "wheel").glob("*.whl"))
         wheel = read_wheel(self.result.wheel, self.scratch / "wheel")
         audit = Audit(wheel, self.plan, facts)
-        self._judge([*self._allowed(audit.shortfalls(log.text)), *audit.faults()])
+        self._judge([*self._allowed(audit.shortfalls(log.output)), *audit.faults()])
         if audit.compiles_at_first_use:
-            fix = Fix("Start the program that uses it under the same plan.", "moedoctor run -- python PROGRAM.py")
+            fix = Fix("Start the program that uses it under the same plan, with `moedoctor run --` before its command.")
             summary = f"{wheel.name} holds sources and no compiled module, so it may compile at first use"
             self._judge([Finding("extension.not-built", "warning", summary, fixes=(fix,))])
         return wheel, audit

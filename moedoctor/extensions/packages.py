@@ -14,9 +14,9 @@ from packaging.utils import canonicalize_name
 from moedoctor.extensions.keys import area, digest
 from moedoctor.extensions.links import publish_links
 from moedoctor.extensions.variables import plain_environment
-from moedoctor.kernels.runner import Log, run_logged
 from moedoctor.probes.machine.python import Python
 from moedoctor.system.files import real
+from moedoctor.system.process import Outcome, run_logged
 
 # From these releases on, pip reports what it would install and setuptools makes wheels by itself.
 _BUILD_TOOLS = ("pip>=22.2", "setuptools>=70.1", "wheel", "packaging")
@@ -43,7 +43,7 @@ class Pip:
 
     def run(
         self, *arguments: str, env: Mapping[str, str] | None = None, on_line: Callable[[str], None] = lambda line: None
-    ) -> Log:
+    ) -> Outcome:
         """With `env` this is a build, and gets all the tools. Otherwise pip must see the environment as it is."""
         names = [name for name in self._lacking if env or name == "pip"]
         variables = {**(env or plain_environment()), "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PYTHONUNBUFFERED": "1"}

@@ -20,8 +20,6 @@ from moedoctor.extensions.packages import supply
 from moedoctor.extensions.targets import Targets, choose_targets
 from moedoctor.extensions.variables import Variables, plain_environment
 from moedoctor.findings import Finding, Fix
-from moedoctor.kernels.build import Reporter
-from moedoctor.kernels.runner import ninja_program
 from moedoctor.probes.binaries.loader import loader_with_torch
 from moedoctor.probes.machine.compiler import Compiler, describe_compiler
 from moedoctor.probes.machine.driver import Driver, probe_driver
@@ -30,10 +28,12 @@ from moedoctor.probes.machine.search_paths import wheel_roots
 from moedoctor.probes.machine.toolkit import Toolkit, find_toolkits
 from moedoctor.system.files import distinct_folders, matching
 from moedoctor.system.jobs import GIB, job_count
+from moedoctor.system.progress import Reporter
 from moedoctor.system.workspace import Workspace
 from moedoctor.toolchain import fetch
-from moedoctor.toolchain.choice import Wishes, as_warning, choose, working_compilers
+from moedoctor.toolchain.choice import Preferences, as_warning, choose, working_compilers
 from moedoctor.toolchain.failure import FETCH_FIX, BuildFailed
+from moedoctor.toolchain.ninja import ninja_program
 from moedoctor.toolchain.pair import Toolchain, tool_environment
 
 # nvcc takes about this much for a file that includes torch's headers.
@@ -132,7 +132,7 @@ class _Planner:
         self.loader = loader_with_torch(self.python.executable, self.torch.path)
 
     def plan(self) -> Plan:
-        wishes = Wishes(
+        preferences = Preferences(
             self.options.cuda_home,
             self.options.cxx,
             fetch.fetched_toolkits(self.fetched_in),
@@ -154,13 +154,13 @@ class _Planner:
             return acceptance.failed_trial(self.python, self.loader, self.targets, plan.variables.applied())
 
         try:
-            choice = choose(wishes, self.driver, trial)
+            choice = choose(preferences, self.driver, trial)
         except BuildFailed as failure:
             wants_cuda = self.torch.cuda or self.options.fetch_toolkit or self.options.cuda_home
             if wants_cuda or failure.findings[0].id.startswith("fs."):
                 raise
             warnings = (*map(as_warning, failure.findings), *self._warnings())
-            return replace(self._lay_out(working_compilers(wishes)[0]), findings=warnings)
+            return replace(self._lay_out(working_compilers(preferences)[0]), findings=warnings)
         # Toolkits for another torch are routine, unless the user pointed to one.
         pointed_to = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
         findings = [each for each in choice.findings if pointed_to or each.id != "toolkit.torch-mismatch"]
@@ -187,7 +187,7 @@ class _Planner:
             yield Finding("probe.failed", "warning", "The driver did not answer", (self.driver.problem,))
         if re.search(r"[\s:$,]", str(area())):
             summary = f"The store's path, {store.home()}, has a character that many builds fail to quote"
-            fix = Fix("Keep the store elsewhere.", "export MOECORE_HOME=/another/folder")
+            fix = Fix("Set MOECORE_HOME to a folder with a plainer path.")
             yield Finding("toolkit.bad-home", "warning", summary, fixes=(fix,))
 
     def _lay_out(self, compiler: Compiler, toolkit: Toolkit | None = None, toolchain: Toolchain | None = None) -> Plan:

@@ -6,13 +6,12 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from moedoctor.check import probe_host
 from moedoctor.extensions.plan import Plan
-from moedoctor.facts import Facts, Request
+from moedoctor.facts import Facts, Kernels, Request
 from moedoctor.findings import Finding
-from moedoctor.kernels.survey import probe_kernels
 from moedoctor.probes.binaries.loader import loader_with_torch
 from moedoctor.probes.machine.cuda_libraries import probe_runtime
+from moedoctor.probes.machine.host import probe_host
 from moedoctor.probes.machine.search_paths import probe_search_paths
 from moedoctor.probes.machine.torch_tools import predict_extension_tools
 from moedoctor.probes.project.survey import probe_project
@@ -39,7 +38,7 @@ def facts_under(plan: Plan, root: Path) -> Facts:
         compilers=(plan.compiler,),
         extension_tools=tools,
         driver=plan.driver,
-        kernels=probe_kernels(plan.driver, plan.torch, requested=(), quick=True),
+        kernels=Kernels(),
         request=Request(project=root, archs=tuple(f"sm_{sm}" for sm in plan.targets.sms), quick=True),
         search=search,
         runtime=runtime,

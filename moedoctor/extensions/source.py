@@ -18,8 +18,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from moedoctor import store
 from moedoctor.extensions.packages import Pip
 from moedoctor.findings import Finding, Fix
-from moedoctor.kernels.runner import run_logged
 from moedoctor.system.files import matching, real
+from moedoctor.system.process import run_logged
 from moedoctor.toolchain.failure import BuildFailed
 
 _URL = re.compile(r"(git\+)?(https?|ssh|git|file)://.+|[\w.-]+@[\w.-]+:.+")
@@ -79,7 +79,7 @@ def obtain(source: Source, scratch: Path, pip: Pip, env: Mapping[str, str]) -> t
         only_source = ("--no-deps", "--no-build-isolation", "--no-binary", Requirement(source.location).name)
         log = pip.run("download", "-v", *only_source, "--dest", str(scratch / "download"), source.location, env=env)
         if not log.ok:
-            raise _unavailable(source, log.text, "Only a release with a source archive can be built.")
+            raise _unavailable(source, log.output, "Only a release with a source archive can be built.")
         (archive,) = (scratch / "download").iterdir()
     unpacked = scratch / "unpacked"
     try:
@@ -102,14 +102,14 @@ def _clone(source: Source, folder: Path) -> tuple[Path, str, str]:
     for step in (*steps, ["submodule", "update", "--quiet", "--init", "--recursive"], ["rev-parse", "HEAD"]):
         log = run_logged(["git", *step], folder, {**os.environ, "GIT_TERMINAL_PROMPT": "0"})
         if not log.ok:
-            raise _unavailable(source, log.text, "Check the URL and the revision, or clone it and name the folder.")
+            raise _unavailable(source, log.output, "Check the URL and the revision, or clone it and name the folder.")
     inner = urllib.parse.parse_qs(fragment).get("subdirectory", [""])[0]
     if not real(folder / inner).is_relative_to(real(folder)) or not matching(
         folder / inner, "setup.py", "pyproject.toml"
     ):
         advice = "Name the project's folder with #subdirectory=FOLDER."
         raise _unavailable(source, f"There is no setup.py or pyproject.toml in {inner or 'its root'}", advice)
-    return folder, inner, log.text.strip()
+    return folder, inner, log.output.strip()
 
 
 def _unavailable(source: Source, log: str, advice: str) -> BuildFailed:

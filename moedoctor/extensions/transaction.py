@@ -21,9 +21,10 @@ from packaging.utils import canonicalize_name
 from moedoctor.extensions.packages import Pip, installed
 from moedoctor.extensions.wheel import Wheel
 from moedoctor.findings import Finding, Fix
+from moedoctor.logs.failure import name_cause
 from moedoctor.probes.machine.python import Python, probe_python
 from moedoctor.system.files import matching
-from moedoctor.toolchain.failure import BuildFailed, diagnose
+from moedoctor.toolchain.failure import BuildFailed
 
 TORCH_PART = re.compile(r"torch|(pytorch-)?triton|cuda-toolkit|nvidia-(cu|nccl|nvjitlink|nvshmem|nvtx).*")
 
@@ -89,8 +90,8 @@ class Transaction:
     def _run(self, what: str, *arguments: str, fixes: tuple[Fix, ...] = ()) -> None:
         log = self._pip.run(*arguments)
         if not log.ok:
-            found = diagnose(log.text, Finding("install.failed", "error", ""))
-            lines = [line.strip() for line in log.text.splitlines() if re.match(r"(?i)error|\s+.* depends on ", line)]
+            found = name_cause(log.output, Finding("install.failed", "error", ""))
+            lines = [line.strip() for line in log.output.splitlines() if re.match(r"(?i)error|\s+.* depends on ", line)]
             kind = found.id if found.id.startswith("fs.") else "install.failed"
             evidence = tuple(lines[:4]) or found.evidence
             raise BuildFailed(Finding(kind, "error", f"{what} could not be installed", evidence, fixes))

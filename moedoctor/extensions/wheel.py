@@ -14,8 +14,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from moedoctor.extensions.packages import Pip
-from moedoctor.kernels.build import Reporter
-from moedoctor.kernels.runner import Log
+from moedoctor.system.process import Outcome
+from moedoctor.system.progress import Reporter
 
 _STEP = re.compile(r"\s*\[([0-9]+)/([0-9]+)\] (.*)")
 _NOT_THE_PRODUCT = re.compile(r"tests?|testing|examples?|benchmarks?|docs?|scripts?|tools?|setup|conftest")
@@ -41,7 +41,7 @@ class Wheel:
         return [top[1] for top in tops if top and not _NOT_THE_PRODUCT.fullmatch(top[1])]
 
 
-def build_wheel(project: Path, output: Path, pip: Pip, env: Mapping[str, str], reporter: Reporter) -> Log:
+def build_wheel(project: Path, output: Path, pip: Pip, env: Mapping[str, str], reporter: Reporter) -> Outcome:
     def on_line(line: str) -> None:
         if step := _STEP.match(line):
             source = re.search(r"([^/\s]+\.c[a-z]*)'? -o ", step[3])

@@ -16,6 +16,7 @@ from typing import Literal
 from packaging.version import Version
 
 from moedoctor import store
+from moedoctor.actions import ByHand
 from moedoctor.findings import Finding, Fix
 from moedoctor.kernels import compiling
 from moedoctor.kernels.manifest import Manifest, changed, hash_each
@@ -23,9 +24,10 @@ from moedoctor.kernels.recipe import Recipe, plan
 from moedoctor.probes.machine.driver import Driver, probe_driver
 from moedoctor.probes.machine.python import read_torch
 from moedoctor.system import archs
+from moedoctor.system.progress import Reporter
 from moedoctor.system.workspace import Workspace
 from moedoctor.toolchain import fetch
-from moedoctor.toolchain.choice import Choice, Wishes, as_warning, choose
+from moedoctor.toolchain.choice import Choice, Preferences, as_warning, choose
 from moedoctor.toolchain.failure import BuildFailed, storage_finding
 
 
@@ -49,19 +51,6 @@ class Result:
     """None if a finding is an error."""
     cached: bool = False
     wheel: Path | None = None
-
-
-class Reporter:
-    """Is told what the build does. This one shows nothing."""
-
-    def note(self, label: str, text: str) -> None:
-        pass
-
-    def working(self, activity: str) -> None:
-        pass
-
-    def progress(self, step: str, done: int, total: int) -> None:
-        pass
 
 
 def build_kernels(request: Request, reporter: Reporter | None = None, driver: Driver | None = None) -> Result:
@@ -126,35 +115,37 @@ def _read_sources(request: Request) -> Mapping[str, bytes]:
 def _choose_toolchain(
     request: Request, wanted: tuple[str, ...], driver: Driver, workspace: Workspace, reporter: Reporter
 ) -> Choice:
-    wishes = Wishes(request.cuda_home, request.cxx, fetch.fetched_toolkits(request.home), torch_cuda=_torch_cuda())
+    preferences = Preferences(
+        request.cuda_home, request.cxx, fetch.fetched_toolkits(request.home), torch_cuda=_torch_cuda()
+    )
     if request.replay:
-        wishes = _with_recorded(wishes, request.replay.toolchain)
+        preferences = _with_recorded(preferences, request.replay.toolchain)
     trial = functools.partial(compiling.trial, archs=wanted, workspace=workspace, glibc=request.glibc)
     passed_over: tuple[Finding, ...] = ()
     if request.fetch_toolkit != "always":
         reporter.working("Choosing a toolchain")
         try:
-            return choose(wishes, driver, trial)
+            return choose(preferences, driver, trial)
         except BuildFailed as failure:
             if not request.fetch_toolkit or failure.findings[0].id.startswith(("fs.", "ninja.", "compiler.missing")):
                 raise
             passed_over = tuple(map(as_warning, failure.findings))
 
-    download = fetch.pick(driver, wishes.torch_cuda, wanted, has_conda=fetch.find_conda() is not None)
+    download = fetch.pick(driver, preferences.torch_cuda, wanted, has_conda=fetch.find_conda() is not None)
     root = fetch.fetch(download, workspace, lambda: reporter.working(f"Fetching CUDA {download.cuda}"))
     reporter.working("Trying the fetched toolkit")
-    choice = choose(replace(wishes, cuda_home=root), driver, trial)
+    choice = choose(replace(preferences, cuda_home=root), driver, trial)
     reason = choice.reason.replace("as asked", "fetched into the store", 1)
     return Choice(choice.toolchain, reason, (*passed_over, *choice.findings))
 
 
-def _with_recorded(wishes: Wishes, recorded: Mapping[str, str]) -> Wishes:
+def _with_recorded(preferences: Preferences, recorded: Mapping[str, str]) -> Preferences:
     """A manifest may come from anyone, so a program that it names is run only if it is named like a compiler."""
     roots = [Path(recorded["cuda_home"])] if os.path.isdir(recorded["cuda_home"]) else []
     is_compiler = "++" in Path(recorded["cxx"]).name and shutil.which(recorded["cxx"])
     return replace(
-        wishes,
-        extra_roots=(*wishes.extra_roots, *roots),
+        preferences,
+        extra_roots=(*preferences.extra_roots, *roots),
         extra_compilers=(recorded["cxx"],) if is_compiler else (),
         versions=(recorded["cuda"], recorded["compiler"]),
     )
@@ -174,7 +165,7 @@ def _risks(recipe: Recipe, driver: Driver) -> Iterator[Finding]:
     cuda = recipe.toolchain.cuda_version
     for capability in sorted({gpu.capability for gpu in driver.gpus if gpu.capability >= store.OLDEST_CAPABILITY}):
         arch = store.arch_name(capability)
-        fixes = (Fix("Build for it too.", f"moedoctor build --arch {arch}"),)
+        fixes = (Fix("Build for it too.", ByHand(f"moedoctor build --arch {arch}")),)
         if min(built) > capability:
             yield Finding("arch.not-in-binary", "warning", f"This build cannot run on this {arch} GPU", fixes=fixes)
         elif not store.is_native(recipe.archs, capability) and driver.cuda and cuda.release[:2] > driver.cuda.release:

@@ -6,14 +6,13 @@ own by hash, and the toolkit's and the system's by size and times.
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from moedoctor.kernels.recipe import SOURCE_FOLDER, SUPPORT_FILES, Recipe, Unit
+from moedoctor.system.cache import CacheEntry, digest, file_stamp
 from moedoctor.system.workspace import Workspace
 
 
@@ -29,36 +28,26 @@ class Cache:
         self._workspace = workspace
         self._recipe = recipe
         self._stamps: dict[str, str | None] = {}
-        tools = {name: (str(path), _file_stamp(path)) for name, path in recipe.toolchain.parts.items()}
+        tools = {name: (str(path), file_stamp(path)) for name, path in recipe.toolchain.parts.items()}
         # A new header can hide one that was read before.
         headers = sorted(name for name in recipe.sources if not name.endswith(".cu"))
         self._context = (tools, str(recipe.toolchain), headers, SUPPORT_FILES)
 
     def get(self, unit: Unit | None) -> tuple[bytes, list[str]] | None:
         """What was stored for a unit, or for the whole recipe, with the files that were read to make it."""
-        try:
-            digest, inputs_line, content = self._path(unit).read_bytes().split(b"\n", 2)
-        except (OSError, ValueError):
-            return None
-        if digest != _digest(inputs_line + content):
-            return None
-        inputs = json.loads(inputs_line)
-        unchanged = all(stamp is not None and self._stamp(name) == stamp for name, stamp in inputs.items())
-        return (content, list(inputs)) if unchanged else None
+        return self._entry(unit).get()
 
     def put(self, unit: Unit | None, content: bytes, inputs: Iterable[str]) -> None:
-        inputs_line = json.dumps({name: self._stamp(name) for name in inputs}).encode()
-        self._workspace.write(self._path(unit), b"\n".join((_digest(inputs_line + content), inputs_line, content)))
+        self._entry(unit).put(content, inputs)
 
-    def _path(self, unit: Unit | None) -> Path:
+    def _entry(self, unit: Unit | None) -> CacheEntry:
         recipe = self._recipe
         if unit:
             subject = [unit.command, self._stamp(f"{SOURCE_FOLDER}/{unit.source}")]
         else:
             stamps = tuple(self._stamp(f"{SOURCE_FOLDER}/{name}") or "" for name in recipe.sources)
             subject = [*(each.command for each in recipe.units), recipe.link, stamps]
-        key = _digest(json.dumps([self._context, subject]).encode()).decode()
-        return self._workspace.home / "cache" / f"moecore-{key[:32]}"
+        return CacheEntry(self._workspace.home, [self._context, subject], self._stamp)
 
     def _stamp(self, name: str) -> str | None:
         """`name` is as the compiler saw it, from the build's folder."""
@@ -68,20 +57,7 @@ class Cache:
                 self._stamps[name] = "in the key"
             elif top == SOURCE_FOLDER:
                 content = self._recipe.sources.get(os.path.normpath(rest))
-                self._stamps[name] = None if content is None else _digest(content).decode()
+                self._stamps[name] = None if content is None else digest(content).decode()
             else:
-                self._stamps[name] = _file_stamp(self._recipe.toolchain.root / rest if top else Path(name))
+                self._stamps[name] = file_stamp(self._recipe.toolchain.root / rest if top else Path(name))
         return self._stamps[name]
-
-
-def _file_stamp(path: Path) -> str | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    # The change time catches an edit that kept the size and restored the modification time.
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).hexdigest().encode()

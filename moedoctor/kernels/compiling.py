@@ -16,10 +16,12 @@ from moedoctor.findings import Finding
 from moedoctor.kernels.cache import Cache, files_read
 from moedoctor.kernels.manifest import Manifest
 from moedoctor.kernels.recipe import Recipe, lay_out, plan
-from moedoctor.kernels.runner import Log, run_ninja
+from moedoctor.kernels.runner import run_ninja
+from moedoctor.logs.failure import name_cause
 from moedoctor.system.elf import read_elf
+from moedoctor.system.process import Outcome
 from moedoctor.system.workspace import Workspace
-from moedoctor.toolchain.failure import FETCH_FIX, BuildFailed, diagnose, disk_full
+from moedoctor.toolchain.failure import FETCH_FIX, BuildFailed, disk_full
 from moedoctor.toolchain.pair import Toolchain
 
 OnProgress = Callable[[str, int, int], None]
@@ -135,7 +137,7 @@ def compile_library(
     target = store.Target(source_hash, recipe.archs, platform.machine(), _oldest_glibc(linked), cuda)
     library = store.seal(linked.read_bytes(), target)
     manifest = Manifest.of(recipe, target, library)
-    workspace.write(workspace.home / "logs" / f"moecore-{manifest.sha256[:16]}.log", log.text.encode())
+    workspace.write(workspace.home / "logs" / f"moecore-{manifest.sha256[:16]}.log", log.output.encode())
     return library, manifest, inputs
 
 
@@ -168,12 +170,12 @@ def _stored(cache: Cache, workspace: Workspace) -> store.Build | None:
     return build if build.target.cuda and build.sha256 == manifest.sha256 == sha256 else None
 
 
-def _explain(log: Log, unknown: Finding, workspace: Workspace) -> Finding:
-    finding = diagnose(log.text, unknown)
+def _explain(log: Outcome, unknown: Finding, workspace: Workspace) -> Finding:
+    finding = name_cause(log.output, unknown)
     free = shutil.disk_usage(workspace.home).free
     if finding.id == "fs.no-space" or (finding.id == unknown.id and free < _NEARLY_FULL):
         finding = disk_full(workspace.home, f"{free >> 20} MiB were free", *finding.evidence)
-    return replace(finding, evidence=(*finding.evidence, workspace.keep_log(log.text)))
+    return replace(finding, evidence=(*finding.evidence, workspace.keep_log(log.output)))
 
 
 def _oldest_glibc(library: Path) -> str:

@@ -13,10 +13,11 @@ from packaging.version import Version
 import moedoctor
 from moedoctor import store
 from moedoctor.findings import Finding, Fix
-from moedoctor.kernels.build import Reporter, Request, Result, build_kernels
+from moedoctor.kernels.build import Request, Result, build_kernels
 from moedoctor.kernels.manifest import Manifest
 from moedoctor.probes.machine.driver import Driver
 from moedoctor.system.elf import read_elf
+from moedoctor.system.progress import Reporter
 from moedoctor.system.wheels import pack_wheel
 
 ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from moedoctor.actions import ByHand
 from moedoctor.findings import Finding, Fix
 from moedoctor.system import process
 
@@ -32,7 +33,7 @@ for event in moecore.selftest.events(): report(event)
 report(dict(finished=True))
 """
 
-_DIAGNOSE = Fix("Look for the cause in the environment.", "moedoctor check")
+_DIAGNOSE = Fix("Look for the cause in the environment.", ByHand("moedoctor check"))
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def run(*, require_gpu: bool, timeout: float = TIMEOUT) -> Report:
 def _obstacle_finding(require_gpu: bool, finding_id: str, reason: str, command: str | None, broken: bool) -> Finding:
     fixes: tuple[Fix, ...] = ()
     if command:
-        fixes = (_DIAGNOSE if command == _DIAGNOSE.command else Fix("Run this, then test again.", command),)
+        fixes = (_DIAGNOSE if command == _DIAGNOSE.command else Fix("Run this, then test again.", ByHand(command)),)
     return Finding(
         finding_id,
         "error" if broken or require_gpu else "warning",
@@ -100,7 +101,10 @@ def _mismatch_finding(checks: list[Check]) -> Finding:
         "error",
         f"moecore's results differ from the reference in {len(checks)} of the checks.",
         evidence=tuple(f"{check.name}: {check.reason}" for check in checks),
-        fixes=(_DIAGNOSE, Fix("Report it to moecore's maintainers, with this output.", "moedoctor selftest --json")),
+        fixes=(
+            _DIAGNOSE,
+            Fix("Report it to moecore's maintainers, with this output.", ByHand("moedoctor selftest --json")),
+        ),
     )
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from moedoctor import store
+from moedoctor.facts import Kernels, KernelTrial, StoredBuild
 from moedoctor.findings import Finding
 from moedoctor.kernels import compiling
 from moedoctor.probes.machine.driver import Driver
@@ -17,33 +17,9 @@ from moedoctor.system import archs
 from moedoctor.system.process import TRIAL_TIMEOUT
 from moedoctor.system.workspace import Workspace
 from moedoctor.toolchain import fetch
-from moedoctor.toolchain.choice import Wishes, choose
+from moedoctor.toolchain.choice import Preferences, choose
 from moedoctor.toolchain.failure import BuildFailed, storage_finding
 from moedoctor.toolchain.pair import Toolchain
-
-
-@dataclass(frozen=True)
-class Trial:
-    nvcc: Path
-    cxx: Path
-    failure: Finding | None
-
-
-@dataclass(frozen=True)
-class StoredBuild:
-    capability: tuple[int, int] | None
-    """The kind of GPU that it was looked up for; None on a machine without one."""
-    library: Path | None = None
-    problem: str | None = None
-
-
-@dataclass(frozen=True)
-class Kernels:
-    toolchain: Toolchain | None = None
-    refusal: Finding | None = None
-    """Why there is no toolchain."""
-    trials: tuple[Trial, ...] = ()
-    builds: tuple[StoredBuild, ...] = ()
 
 
 class _StoreBusy(Exception):
@@ -68,16 +44,18 @@ def probe_kernels(
     chosen = archs.choose(requested, capabilities, os.getenv("TORCH_CUDA_ARCH_LIST", ""))
     if refusal := next((each for each in chosen.findings if each.severity == "error"), None):
         return Kernels(None, refusal, builds=builds)
-    trials: list[Trial] = []
+    trials: list[KernelTrial] = []
 
     def trial(toolchain: Toolchain) -> Finding | None:
-        trials.append(Trial(toolchain.nvcc, toolchain.cxx, _trial(toolchain, chosen.archs)))
+        trials.append(KernelTrial(toolchain.nvcc, toolchain.cxx, _trial(toolchain, chosen.archs)))
         if (failure := trials[-1].failure) and failure.id == "probe.failed":
             raise BuildFailed(failure)  # Each further pair might hang as long.
         return failure
 
     try:
-        choice = choose(Wishes(extra_roots=stored_toolkits(), torch_cuda=torch.cuda if torch else None), driver, trial)
+        choice = choose(
+            Preferences(extra_roots=stored_toolkits(), torch_cuda=torch.cuda if torch else None), driver, trial
+        )
     except BuildFailed as failure:
         return Kernels(None, failure.findings[0], tuple(trials), builds)
     return Kernels(choice.toolchain, None, tuple(trials), builds)

@@ -9,7 +9,6 @@ from fnmatch import fnmatch
 from moedoctor.catalog.explanations import EXPLANATIONS
 from moedoctor.findings import Finding, Severity
 from moedoctor.logs import versions
-from moedoctor.logs.advice import fixes_for
 from moedoctor.logs.scan import Seen, Sighting
 from moedoctor.logs.signatures.entry import Role, Signature
 from moedoctor.logs.signatures.failures import (
@@ -22,6 +21,7 @@ from moedoctor.logs.signatures.failures import (
     VAGUE,
 )
 from moedoctor.logs.signatures.messages import NO_HEADER
+from moedoctor.remedies import fixes_for
 
 UNKNOWN = "log.unrecognised"
 _MOST_QUOTES = 3

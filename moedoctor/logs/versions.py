@@ -6,10 +6,14 @@ from collections.abc import Mapping
 
 from packaging.version import Version
 
-from moedoctor.catalog.compatibility import GCC_FOR_TORCH_HEADERS, NEWEST_COMPILERS, oldest_gcc
-from moedoctor.catalog.releases import GCC_FOR_STANDARD, GCC_FOR_STANDARD_MACRO
+from moedoctor.catalog.compatibility import (
+    GCC_FOR_STANDARD,
+    GCC_FOR_STANDARD_MACRO,
+)
+from moedoctor.catalog.judge import judge
 from moedoctor.logs.signatures.entry import Signature
 from moedoctor.logs.signatures.failures import IN_LIBRARY
+from moedoctor.remedies.from_log import setup_from_log
 
 _TOO_NEW = {
     "toolkit.too-old": Signature("toolkit.too-new", says="CUDA {found} is newer than the project accepts"),
@@ -35,21 +39,19 @@ def refine(signature: Signature, values: Mapping[str, str]) -> Signature:
 def _conflict(versions: Mapping[str, str]) -> Signature | None:
     """A pair that is known not to work, and so accounts for an error inside a library's own headers."""
     gcc, standard = int(versions.get("gcc", 0)), int(versions.get("cxx_standard", 17))
-    cuda, torch, torch_cuda = (
-        Version(versions[key]) if key in versions else None for key in ("cuda", "torch", "torch_cuda")
-    )
-    newest_gcc, _ = NEWEST_COMPILERS.get(versions.get("cuda", ""), (gcc, 0))
-    if gcc > newest_gcc:
+    setup = setup_from_log(versions)
+    ids = {conflict.id for conflict in judge(setup) if not conflict.bug}
+    if "compiler.too-new" in ids:
         return Signature("compiler.too-new", says="A library's header fails, and gcc {gcc} is too new for CUDA {cuda}")
-    if 0 < gcc < oldest_gcc(GCC_FOR_TORCH_HEADERS, torch):
-        says = "A library's header fails, and gcc {gcc} is too old for torch {torch}"
-        return Signature("compiler.too-old", says=says)
+    if "compiler.too-old" in ids:
+        user = "torch {torch}" if setup.torch else "CUDA {cuda}"
+        return Signature("compiler.too-old", says="A library's header fails, and gcc {gcc} is too old for " + user)
     if 0 < gcc < GCC_FOR_STANDARD.get(versions.get("cxx_standard", "14"), 0):
         return Signature("compiler.too-old", says="A library's header fails, and gcc {gcc} lacks the C++ that it needs")
-    if torch and torch >= Version("2.1") and standard < 17:
+    if setup.torch and setup.torch >= Version("2.1") and standard < 17:
         says = "A library's header fails, and torch {torch} needs a later standard than C++{cxx_standard}"
         return Signature("compiler.cxx-standard", says=says)
-    if cuda and torch_cuda and cuda.major != torch_cuda.major:
+    if "toolkit.torch-mismatch" in ids:
         says = "A library's header fails; the toolkit is CUDA {cuda}, but torch was built with CUDA {torch_cuda}"
         return Signature("toolkit.torch-mismatch", says=says)
     return None

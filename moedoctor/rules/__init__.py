@@ -6,9 +6,11 @@ A rule that knows of a cause and its effects reports the cause, with the effects
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from moedoctor.facts import Facts
 from moedoctor.findings import Finding
+from moedoctor.remedies.versions import needs_a_person
 from moedoctor.rules import (
     abi,
     arch,
@@ -81,7 +83,12 @@ def diagnose(facts: Facts) -> list[Finding]:
     folded = {consequence for finding in findings for consequence in _all_consequences(finding)}
     roots = (finding for finding in dict.fromkeys(findings) if finding not in folded)
     kept: dict[object, Finding] = {}
+    said = False
     for finding in sorted(roots, key=lambda finding: _SEVERITIES.index(finding.severity)):
+        if finding.fixes and needs_a_person(finding.fixes[0]):
+            # What a person must do is said once, under the first finding that it cures.
+            finding = replace(finding, fixes=() if said else finding.fixes)
+            said = True
         kept.setdefault(finding.id if finding.id in _SAID_ONCE else finding, finding)
     return list(kept.values())
 

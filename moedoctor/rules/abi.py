@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from moedoctor.facts import FLAG_VARIABLES, Facts
 from moedoctor.findings import Finding, Fix
-from moedoctor.fixes import export
+from moedoctor.remedies.shell import set_flags
 
 # It may stand inside -Xcompiler or a comma-separated list. With no value, -D defines 1.
 _DEFINITION = re.compile(r"((?:-D\s*|--define-macro[= ]\s*|,)_GLIBCXX_USE_CXX11_ABI)(?:=([0-9]+))?(?![\w=])")
@@ -23,7 +23,7 @@ def string_abi_flags(facts: Facts) -> Iterator[Finding]:
         if (flags := facts.variables.get(name)) and _abi_set_by(flags) not in (None, wanted)
     }
     if wrong:
-        corrected = {name: _DEFINITION.sub(rf"\1={wanted}", flags) for name, flags in wrong.items()}
+        corrected = (set_flags(facts, name, _DEFINITION.sub(rf"\1={wanted}", flags)) for name, flags in wrong.items())
         yield Finding(
             "abi.cxx11-mismatch",
             "error",
@@ -32,7 +32,7 @@ def string_abi_flags(facts: Facts) -> Iterator[Finding]:
                 *(f"{name}={flags}" for name, flags in wrong.items()),
                 "An extension built with this flag fails at import, with an undefined symbol.",
             ),
-            (Fix("Use torch's value, then rebuild from a clean build folder.", export(**corrected)),),
+            (Fix("Use torch's value, then rebuild from a clean build folder.", *corrected),),
         )
 
 

@@ -2,48 +2,45 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from packaging.version import Version
 
-from moedoctor.catalog.releases import FIRST_CUDA, LAST_CUDA
+from moedoctor.catalog.compatibility import FIRST_CUDA, LAST_CUDA
 from moedoctor.facts import Facts
-from moedoctor.findings import Finding, Fix
-from moedoctor.fixes import export
+from moedoctor.findings import Finding, Fix, first_few
 from moedoctor.probes.project.survey import Project
-from moedoctor.rules.fixes import install_torch, some
-from moedoctor.system import archs
+from moedoctor.remedies.gpu_code import VARIABLE, dotted, intended_entries, name_gpus
+from moedoctor.remedies.versions import make_fit, needs_a_person
 from moedoctor.system.fatbin import GpuCode
 
 UNDECIDED = "That is under a condition which only the build can decide, so it may not apply here."
-
-_VARIABLE = "TORCH_CUDA_ARCH_LIST"
 
 
 def torch_arch_list(facts: Facts) -> tuple[list[str], str]:
     """The entries that torch builds an extension for, as in "8.6+PTX", and where they come from."""
     extension = facts.torch.cpp_extension if facts.torch else None
-    listed = facts.variables.get(_VARIABLE, "")
+    listed = facts.variables.get(VARIABLE, "")
     if listed and not (listed == "native" and (not extension or extension.knows_native)):
         for family, members in extension.arch_families if extension else ():
             listed = listed.replace(family, members)
-        return listed.replace(" ", ";").split(";"), _VARIABLE
-    newest = max((code.sm for code in _codes(facts.torch_archs) if code.kind == "cubin"), default=1000)
+        return listed.replace(" ", ";").split(";"), VARIABLE
+    newest = max((code.sm for code in GpuCode.from_names(facts.torch_archs) if code.kind == "cubin"), default=1000)
     visible = facts.driver.gpus if facts.driver.cuda_status == 0 else ()
-    entries = [_dotted(sm) for sm in sorted({min(gpu.sm, newest) for gpu in visible})]
+    entries = [dotted(sm) for sm in sorted({min(gpu.sm, newest) for gpu in visible})]
     return [*entries[:-1], *(f"{entry}+PTX" for entry in entries[-1:])], "the GPUs present"
 
 
 def build_targets(facts: Facts) -> Iterator[Finding]:
     tools, extension = facts.extension_tools, facts.torch.cpp_extension if facts.torch else None
     entries, origin = torch_arch_list(facts)
-    is_listed = origin == _VARIABLE
+    is_listed = origin == VARIABLE
     accepted = extension.arch_names if extension else ()
     if is_listed and accepted and (refused := [each for each in entries if each.removesuffix("+PTX") not in accepted]):
-        summary = f"torch does not accept {some([repr(each) for each in refused])} in {_VARIABLE}"
+        summary = f"torch does not accept {first_few([repr(each) for each in refused])} in {VARIABLE}"
         evidence = (f"It takes {', '.join(accepted)}, each with or without +PTX, parted by one ; or space.",)
-        yield Finding("arch.unsupported", "error", summary, evidence, (_set_list(facts, _meant(facts)),))
+        yield Finding("arch.unsupported", "error", summary, evidence, (name_gpus(facts, intended_entries(facts)),))
         return
     if not tools.toolkit:
         return
@@ -52,20 +49,26 @@ def build_targets(facts: Facts) -> Iterator[Finding]:
         facts.request.archs, "--arch"
     )
     if unknown := [arch for arch in wanted if tools.nvcc_archs and arch not in tools.nvcc_archs]:
-        summary = f"nvcc {tools.toolkit.version} cannot compile for {some(unknown)}, from {wanted[unknown[0]]}"
-        fixes = [] if unknown[0] in facts.request.archs else [_set_list(facts, _meant(facts))]
-        fixes.append(Fix(f"Use a toolkit that knows {unknown[0]}, with a torch built for it."))
-        yield Finding("arch.unsupported", "error", summary, (_known_to_nvcc(facts),), tuple(fixes))
+        summary = f"nvcc {tools.toolkit.version} cannot compile for {first_few(unknown)}, from {wanted[unknown[0]]}"
+        is_asked, sm = unknown[0] in facts.request.archs, _sm(unknown[0])
+        relist = () if is_asked else (name_gpus(facts, intended_entries(facts)),)
+        targets = tuple(arch.removeprefix("sm_") for arch in wanted)
+        others = make_fit(replace(facts.setup, targets=targets), facts, replacing=("toolkit",))
+        # No list helps a GPU that this toolkit has dropped.
+        is_dropped = sm in facts.target_sms and sm < min(map(_sm, tools.nvcc_archs))
+        others = others if is_asked or is_dropped or not needs_a_person(others[0]) else ()
+        fixes = others if is_dropped else (*relist, *others[:1])
+        yield Finding("arch.unsupported", "error", summary, (_known_to_nvcc(facts),), fixes)
     elif is_listed and built and (unserved := [sm for sm in facts.target_sms if not any(c.runs_on(sm) for c in built)]):
-        summary = f"{_VARIABLE}={facts.variables[_VARIABLE]} builds nothing that runs on sm_{unserved[0]}"
+        summary = f"{VARIABLE}={facts.variables[VARIABLE]} builds nothing that runs on sm_{unserved[0]}"
         yield Finding(
-            "arch.not-in-binary", "warning", summary, fixes=(_set_list(facts, [*entries, *map(_dotted, unserved)]),)
+            "arch.not-in-binary", "warning", summary, fixes=(name_gpus(facts, [*entries, *map(dotted, unserved)]),)
         )
     elif not entries and facts.torch_has_cuda and not facts.driver.problem and not facts.driver.gpus:
         needs = facts.project.needs if facts.project else None
         if not needs or (needs.has_kernels and not needs.names_archs and not needs.arch_lookalikes):
-            summary = f"With no GPU, and none named in {_VARIABLE}, torch cannot compile .cu files"
-            fix = _set_list(facts, list(map(_dotted, facts.target_sms)))
+            summary = f"With no GPU, and none named in {VARIABLE}, torch cannot compile .cu files"
+            fix = name_gpus(facts, list(map(dotted, facts.target_sms)))
             yield Finding("build.no-arch", "warning", summary, fixes=(fix,))
 
 
@@ -76,7 +79,7 @@ def project_targets(facts: Facts, project: Project) -> Iterator[Finding]:
         return
     for use in project.needs.arch_lookalikes[:1]:
         summary = f"torch takes {use.name} for a choice of GPU, and so passes no architecture to nvcc"
-        effect = f"{_VARIABLE} and the GPUs are ignored. nvcc builds for its old default, and the driver converts that."
+        effect = f"{VARIABLE} and the GPUs are ignored. nvcc builds for its old default, and the driver converts that."
         fix = Fix("Move that flag out of nvcc's list, a folder into include_dirs, or put -gencode flags beside it.")
         evidence: tuple[str, ...] = (use.where, effect, *(() if use.certain else (UNDECIDED,)))
         yield Finding("arch.not-in-binary", "warning", summary, evidence, (fix,))
@@ -84,16 +87,16 @@ def project_targets(facts: Facts, project: Project) -> Iterator[Finding]:
     refused = sorted((arch for arch in asked if arch not in tools.nvcc_archs), key=_sm)
     certain = [arch for arch in refused if asked[arch].certain]
     if unknown := certain or [arch for arch in refused if _predates_removal(list(asked), arch)]:
-        summary = f"The project asks for {some(unknown)}, which nvcc {tools.toolkit.version} cannot compile for"
+        summary = f"The project asks for {first_few(unknown)}, which nvcc {tools.toolkit.version} cannot compile for"
         evidence = (*(f"{arch} at {asked[arch].where}" for arch in unknown[:4]), _known_to_nvcc(facts))
         evidence += () if certain else (UNDECIDED,)
         fixes = (Fix("Take those out of the project's list."), Fix(f"Use a toolkit that knows {unknown[0]}."))
         yield Finding("arch.unsupported", "warning", summary, evidence, fixes)
     elif uses and all(use.certain for use in uses):
-        codes = _codes(tuple(use.name for use in uses))
+        codes = GpuCode.from_names(tuple(use.name for use in uses))
         for sm in [sm for sm in facts.target_sms if not any(code.runs_on(sm) for code in codes)][:1]:
             summary = f"The project's list of architectures has nothing that runs on sm_{sm}"
-            evidence = (f"It asks for {some([use.name for use in uses], 8)}, from {uses[0].where} on.",)
+            evidence = (f"It asks for {first_few([use.name for use in uses], 8)}, from {uses[0].where} on.",)
             yield Finding("arch.not-in-binary", "warning", summary, evidence, (Fix(f"Add sm_{sm} to that list."),))
 
 
@@ -110,60 +113,15 @@ def _known_to_nvcc(facts: Facts) -> str:
 
 
 def torch_itself(facts: Facts) -> Iterator[Finding]:
-    codes = _codes(facts.torch_archs)
-    for sm in facts.target_sms if codes and facts.torch else ():
-        if not any(code.runs_on(sm) for code in codes):
-            summary = f"torch {facts.torch and facts.torch.version} has no code for sm_{sm}"
-            is_too_new = sm > max(code.sm for code in codes)
-            fix = install_torch(facts, 13) if is_too_new else install_torch(facts, 12 if sm >= 50 else 11)
-            yield Finding(
-                "arch.not-in-binary", "error", summary, (f"It holds {', '.join(facts.torch_archs)}.",), (fix,)
-            )
-
-
-def _meant(facts: Facts) -> list[str]:
-    """The list as it was probably meant, without what torch or nvcc would refuse."""
-    meant = []
-    for word in archs.split_list(facts.variables.get(_VARIABLE, "")):
-        try:
-            meant += [
-                _dotted(_sm(arch)) + ("+PTX" if word.upper().endswith("+PTX") else "") for arch in archs.parse(word)
-            ]
-        except ValueError:
-            continue
-    return meant
-
-
-def _set_list(facts: Facts, entries: list[str]) -> Fix:
-    extension, known = facts.torch.cpp_extension if facts.torch else None, facts.extension_tools.nvcc_archs
-
-    def is_usable(entry: str) -> bool:
-        bare = entry.removesuffix("+PTX")
-        suits_torch = not (extension and extension.arch_names) or bare in extension.arch_names
-        return suits_torch and (not known or f"sm_{bare.replace('.', '')}" in known)
-
-    usable = list(filter(is_usable, entries))
-    if not usable and facts.target_sms:
-        # A GPU that is newer than the toolkit runs the PTX of the newest one that the toolkit knows.
-        older = [_dotted(sm) for sm in range(min(facts.target_sms), 29, -1) if is_usable(_dotted(sm))]
-        usable = [f"{entry}+PTX" for entry in older[:1]]
-    usable = usable or list(filter(is_usable, ("8.0", "9.0"))) or ["7.5"]
-    return Fix("Name the GPUs that will run the code.", export(**{_VARIABLE: ";".join(dict.fromkeys(usable))}))
-
-
-def _dotted(sm: int) -> str:
-    return f"{sm // 10}.{sm % 10}"
+    for conflict in facts.conflicts("arch.not-in-binary"):
+        evidence = (f"It holds {', '.join(facts.torch_archs)}.",)
+        yield Finding(conflict.id, "error", conflict.summary, evidence, make_fit(facts.setup, facts))
 
 
 def _sm(arch: str) -> int:
     return int(arch.removeprefix("sm_").rstrip("af"))
 
 
-def _codes(names: tuple[str, ...]) -> list[GpuCode]:
-    found = filter(None, (re.fullmatch(r"(sm|compute)_([0-9]+)([af]?)", name) for name in names))
-    return [GpuCode("cubin" if match[1] == "sm" else "ptx", int(match[2]), match[3]) for match in found]
-
-
 def _codes_of_entry(entry: str) -> list[GpuCode]:
     number = entry.removesuffix("+PTX").replace(".", "")
-    return _codes((f"sm_{number}", *([f"compute_{number}"] if entry.endswith("+PTX") else [])))
+    return GpuCode.from_names((f"sm_{number}", *([f"compute_{number}"] if entry.endswith("+PTX") else [])))

@@ -7,14 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from moedoctor.actions import PrependPath
 from moedoctor.catalog.compatibility import ptx_isa
 from moedoctor.facts import Facts
-from moedoctor.findings import Finding, Fix
-from moedoctor.fixes import export, prepend
+from moedoctor.findings import Finding, Fix, first_few
 from moedoctor.probes.binaries.binary import TORCH_LIBRARY, Binary, Undefined, cuda_major
 from moedoctor.probes.binaries.loader import Library
-from moedoctor.rules import downloads
-from moedoctor.rules.fixes import drop_from_list, install_torch, some
+from moedoctor.remedies.gpu_code import arch_list, dotted
+from moedoctor.remedies.libraries import newer_libstdcxx, unload
+from moedoctor.remedies.versions import install_torch
 
 DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 
@@ -60,7 +61,7 @@ def load_faults(facts: Facts, binary: Binary, rebuild: Fix, spares: Mapping[str,
         loaded = (f"The NCCL that loads is {nccl.version or 'of unknown version'}, {nccl.path}.",) if nccl else ()
         summary = f"{name} needs a newer NCCL than the one that loads"
         yield Finding(
-            "nccl.version", "error", summary, (f"Undefined: {some(binary.undefined_nccl)}", *loaded), (rebuild,)
+            "nccl.version", "error", summary, (f"Undefined: {first_few(binary.undefined_nccl)}", *loaded), (rebuild,)
         )
 
 
@@ -102,10 +103,9 @@ def gpu_fit(facts: Facts, name: str, binaries: Sequence[Binary], rebuild: Fix) -
     newest_ptx = ptx_isa(facts.driver.cuda) if facts.driver.cuda else None
     for sm in facts.target_sms if codes else ():
         fitting = [code for code in codes if code.runs_on(sm)]
-        arch_list = export(TORCH_CUDA_ARCH_LIST=";".join(f"{each // 10}.{each % 10}" for each in facts.target_sms))
-        fix = Fix("Set this, then build it again from a clean build folder.", arch_list)
-        if rebuild.command:
-            fix = Fix("Build it for this GPU.", f"{arch_list} && {rebuild.command}")
+        targets = arch_list(*map(dotted, facts.target_sms))
+        summary = "Build it for this GPU." if rebuild.actions else "Set this, then build it again from clean sources."
+        fix = Fix(summary, targets, *rebuild.actions)
         holds = f"It holds {', '.join(dict.fromkeys(map(str, codes)))}."
         if not fitting:
             yield Finding("arch.not-in-binary", "error", f"{name} has no code for sm_{sm}", (holds,), (fix,))
@@ -113,21 +113,6 @@ def gpu_fit(facts: Facts, name: str, binaries: Sequence[Binary], rebuild: Fix) -
             summary = f"{name} has only PTX for sm_{sm}, and that PTX is too new for the driver"
             limit = f"The driver knows CUDA up to {facts.driver.cuda}."
             yield Finding("driver.too-old", "error", summary, (holds, limit), (fix,))
-
-
-def unload(facts: Facts, library: Library) -> tuple[Fix, ...]:
-    """Undo the variable that brought this library in, if one did."""
-    if library.path and library.found_by == "LD_LIBRARY_PATH":
-        folder = library.path.parent
-        return (Fix(f"Take {folder} out of LD_LIBRARY_PATH.", drop_from_list(facts, "LD_LIBRARY_PATH", folder)),)
-    return (Fix("Do not preload it.", "unset LD_PRELOAD"),) if library.found_by == "LD_PRELOAD" else ()
-
-
-def unload_or_unset(facts: Facts, variable: str, suspects: Sequence[Library]) -> tuple[Fix, ...]:
-    """Without the variable all is well. With one suspect, less may do."""
-    drop = Fix("Drop the variable.", f"unset {variable}")
-    narrower = unload(facts, suspects[0]) if len(suspects) == 1 else ()
-    return (*(fix for fix in narrower if fix.command != drop.command), drop)
 
 
 def _symbols(undefined: Sequence[Undefined]) -> tuple[str, ...]:
@@ -146,12 +131,12 @@ def _chain(binary: Binary, library: Library) -> str:
 def _without_torch(facts: Facts, binary: Binary, library: Library, rebuild: Fix) -> Finding:
     name, torch, evidence = binary.path.name, facts.torch, (_chain(binary, library),)
     if not torch:
-        fix = install_torch(facts, replace=False)
-        return Finding("torch.missing", "error", f"{name} needs torch, which is not installed", evidence, (fix,))
+        summary = f"{name} needs torch, which is not installed"
+        return Finding("torch.missing", "error", summary, evidence, install_torch(facts))
     if "cuda" in library.name and not torch.cuda:
         summary = f"{name} is built against a torch with CUDA, and torch {torch.version} has none"
         effect = Finding("loader.library-missing", "error", f"{library.name} is not found", evidence)
-        return Finding("torch.cpu-only", "error", summary, (), (install_torch(facts), rebuild), (effect,))
+        return Finding("torch.cpu-only", "error", summary, (), (*install_torch(facts), rebuild), (effect,))
     summary = f"{name} is built against another torch: {torch.version} has no {library.name}"
     return Finding("abi.torch-mismatch", "error", summary, evidence, (rebuild,))
 
@@ -170,7 +155,7 @@ def _all_missing(
         known = _KNOWN_LIBRARY.match(each.name) and (cuda_major(each.name) or each.name)
         groups.setdefault(each.name if each.name in spares else known, []).append(each)
     for key in sorted(groups, key=lambda each: each is None):
-        first, names = groups[key][0], some([each.name for each in groups[key]], 3)
+        first, names = groups[key][0], first_few([each.name for each in groups[key]], 3)
         found = _missing(facts, binary, first, rebuild, spares.get(first.name))
         install = Fix(f"Install the package that has {names}, or add its folder to LD_LIBRARY_PATH.")
         fixes = found.fixes if key else (install, rebuild)
@@ -185,7 +170,7 @@ def _missing(facts: Facts, binary: Binary, library: Library, rebuild: Fix, spare
         evidence.append("That library comes with NVIDIA's driver, not with a toolkit.")
         fixes = [Fix("Import it on a machine with the driver, or start the container with --gpus all.")]
     elif spare:
-        fixes.insert(0, Fix(f"Show the loader {spare}.", prepend("LD_LIBRARY_PATH", spare.parent)))
+        fixes.insert(0, Fix(f"Show the loader {spare}.", PrependPath("LD_LIBRARY_PATH", spare.parent)))
     elif major := cuda_major(library.name):
         exact = re.fullmatch(r"libnvrtc\.so\.(10\.[0-2]|11\.[01])", library.name)
         here = f", and torch with {facts.torch.cuda}" if facts.torch and facts.torch.cuda else ""
@@ -210,5 +195,5 @@ def _too_old(facts: Facts, binary: Binary, library: Library, rebuild: Fix) -> Fi
         )
     if not newest.startswith(("GLIBCXX_", "CXXABI_")):
         return Finding("loader.wrong-library", "error", summary, evidence, tuple(fixes))
-    fixes[-1:-1] = downloads.newer_libstdcxx(facts, f"{library.path}: {newest}")
+    fixes[-1:-1] = newer_libstdcxx(facts, f"{library.path}: {newest}")
     return Finding("loader.libstdcxx-too-old", "error", summary, evidence, tuple(fixes))

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from packaging.version import Version
 
-from moedoctor.catalog.compatibility import OLDEST_DRIVER, release
+from moedoctor.actions import ByHand, PrependPath
+from moedoctor.catalog.compatibility import release
 from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix, Severity
-from moedoctor.fixes import prepend
 from moedoctor.probes.binaries.loader import Library
-from moedoctor.rules.binary import unload
-from moedoctor.rules.fixes import drop_from_list, install_torch
+from moedoctor.remedies.libraries import unload
+from moedoctor.remedies.shell import drop_from_list
+from moedoctor.remedies.versions import make_fit
 from moedoctor.rules.import_errors import address_space_finding
-from moedoctor.rules.toolkit import switch_toolkit
 
 # From cuda.h and nvml.h.
 _CUDA_OUT_OF_MEMORY = 2
@@ -55,7 +55,10 @@ def health(facts: Facts) -> Iterator[Finding]:
     elif driver.cuda_status == _CUDA_OUT_OF_MEMORY and facts.host.address_space:
         yield address_space_finding("CUDA", facts.host.address_space, evidence)
     elif driver.cuda_status == _CUDA_SYSTEM_NOT_READY:
-        fix = Fix("On a machine with NVSwitch, start the fabric manager.", "sudo systemctl start nvidia-fabricmanager")
+        fix = Fix(
+            "On a machine with NVSwitch, start the fabric manager.",
+            ByHand("sudo systemctl start nvidia-fabricmanager", needs_root=True),
+        )
         yield Finding("driver.unusable", "error", "The driver is not ready", evidence, (fix,))
     elif driver.cuda_status is None and driver.version:
         fix = Fix(
@@ -64,7 +67,7 @@ def health(facts: Facts) -> Iterator[Finding]:
         summary = f"Driver {driver.version} is loaded, but its libcuda.so.1 is not found"
         yield Finding("loader.library-missing", "error", summary, fixes=(fix,))
     elif driver.cuda_status != 0:
-        fix = Fix("Read the driver's own messages.", "nvidia-smi; sudo dmesg | grep NVRM")
+        fix = Fix("Read the driver's own messages.", ByHand("nvidia-smi; sudo dmesg | grep NVRM", needs_root=True))
         yield Finding("driver.unusable", "error", "The driver is there, but CUDA does not start", evidence, (fix,))
 
 
@@ -72,10 +75,10 @@ def against_torch(facts: Facts) -> Iterator[Finding]:
     driver, torch, attempt = facts.driver, facts.torch, facts.torch_import
     if not (driver.cuda and torch and torch.cuda):
         return
-    if torch.cuda.major > driver.cuda.major:
-        summary = f"torch is built for CUDA {torch.cuda}, and the driver runs only CUDA {driver.cuda.major}"
-        fixes = (install_torch(facts), _upgrade_driver(facts, torch.cuda))
-        yield Finding("driver.too-old", "error", summary, (_identify(facts),), fixes)
+    if conflicts := [each for each in facts.conflicts("driver.too-old") if "torch" in each.parts]:
+        yield Finding(
+            "driver.too-old", "error", conflicts[0].summary, (_identify(facts),), make_fit(facts.setup, facts)
+        )
     elif driver.cuda_status == 0 and attempt and facts.torch_imports and not attempt.cuda_available:
         evidence = (attempt.cuda_warning or "torch.cuda.is_available() is False.", _identify(facts))
         yield Finding("driver.unusable", "error", "CUDA starts, but torch finds no GPU", evidence)
@@ -86,13 +89,12 @@ def against_toolkit(facts: Facts) -> Iterator[Finding]:
     if not (driver.cuda and toolkit and toolkit.version) or toolkit.version.release[:2] <= driver.cuda.release:
         return
     evidence = (f"nvcc is {toolkit.nvcc}.", _identify(facts))
-    if toolkit.version.major == driver.cuda.major:
+    conflicts = [each for each in facts.conflicts("driver.too-old") if "toolkit" in each.parts]
+    if not conflicts:
         summary = f"The driver runs native code from nvcc {toolkit.version} but not its PTX: build for the exact GPU"
         yield Finding("driver.too-old", "info", summary, evidence)
     elif not facts.torch_has_cuda:  # Otherwise torch is too new as well, or the toolkit does not suit it.
-        summary = f"The driver cannot run what nvcc {toolkit.version} builds"
-        fixes = (*switch_toolkit(facts), _upgrade_driver(facts, toolkit.version))
-        yield Finding("driver.too-old", "error", summary, evidence, fixes)
+        yield Finding("driver.too-old", "error", conflicts[0].summary, evidence, make_fit(facts.setup, facts))
 
 
 def against_nvrtc(facts: Facts) -> Iterator[Finding]:
@@ -134,7 +136,7 @@ def _no_gpu(facts: Facts) -> Finding:
     visible = facts.variables.get("CUDA_VISIBLE_DEVICES")
     if visible is None or not facts.driver.gpus:
         return Finding("driver.no-gpu", "warning", "The driver is there, but CUDA sees no GPU", _answers(facts))
-    fix = Fix("Unless a scheduler set it, show them again.", "unset CUDA_VISIBLE_DEVICES")
+    fix = Fix("Unless a scheduler set it, show them again.", ByHand("unset CUDA_VISIBLE_DEVICES"))
     return Finding("driver.no-gpu", "warning", f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU", fixes=(fix,))
 
 
@@ -143,11 +145,11 @@ def _unload(facts: Facts) -> tuple[Fix, ...]:
     libcuda = facts.driver.libcuda
     if folder := facts.driver.works_without:
         summary = f"Take {folder} out of LD_LIBRARY_PATH. The driver answers without it."
-        return (Fix(summary, drop_from_list(facts, "LD_LIBRARY_PATH", folder)),)
+        return (Fix(summary, *drop_from_list(facts, "LD_LIBRARY_PATH", folder)),)
     if not libcuda or (not facts.driver.is_stub and "compat" not in str(libcuda.parent)):
         return ()
-    command = drop_from_list(facts, "LD_LIBRARY_PATH", libcuda.parent)
-    return (Fix(f"Take {libcuda.parent} off the loader's path.", command),)
+    actions = drop_from_list(facts, "LD_LIBRARY_PATH", libcuda.parent)
+    return (Fix(f"Take {libcuda.parent} off the loader's path.", *actions),)
 
 
 def _hidden_windows_driver(facts: Facts) -> Finding | None:
@@ -157,7 +159,7 @@ def _hidden_windows_driver(facts: Facts) -> Finding | None:
         return None
     if driver.gpus and "CUDA_VISIBLE_DEVICES" in facts.variables and driver.cuda_status == _CUDA_NO_DEVICE:
         return None  # The variable explains it too, and a container has Windows' libcuda under a Linux path.
-    fix = Fix("Load Windows' driver first.", prepend("LD_LIBRARY_PATH", windows.parent))
+    fix = Fix("Load Windows' driver first.", PrependPath("LD_LIBRARY_PATH", windows.parent))
     if not driver.libcuda:
         summary = f"Windows' driver is at {windows}, where the loader does not look"
         return Finding("loader.library-missing", "error", summary, fixes=(fix,))
@@ -175,10 +177,3 @@ def _install_driver(facts: Facts) -> Fix:
     if facts.host.wsl:
         return Fix("Install NVIDIA's driver in Windows, never inside WSL.")
     return Fix("If there is a GPU, install its driver. Building needs none.")
-
-
-def _upgrade_driver(facts: Facts, cuda: Version) -> Fix:
-    if facts.host.wsl:
-        return Fix(f"Upgrade to a driver for CUDA {cuda.major} in Windows, never inside WSL.")
-    oldest = OLDEST_DRIVER.get(cuda.major)
-    return Fix(f"Upgrade the driver to {oldest} or later." if oldest else f"Upgrade to a driver for CUDA {cuda.major}.")

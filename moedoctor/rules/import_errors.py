@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
+from moedoctor.actions import ByHand
 from moedoctor.catalog.packages import KNOWN_PACKAGES
-from moedoctor.catalog.releases import DISTRIBUTIONS
 from moedoctor.facts import Facts
-from moedoctor.findings import Finding, Fix
+from moedoctor.findings import Finding, Fix, first_few
 from moedoctor.probes.binaries.binary import Binary
 from moedoctor.probes.binaries.module import Module
 from moedoctor.probes.binaries.module_import import LoadFailure
-from moedoctor.rules.binary import unload_or_unset
-from moedoctor.rules.fixes import check_again, install_torch, pip, some
+from moedoctor.remedies.libraries import unload_or_unset
+from moedoctor.remedies.packages import after_an_edit, install_by_import_name
+from moedoctor.remedies.shell import check_again
+from moedoctor.remedies.versions import install_torch
 
 _COMPILED_NAME = re.compile(r"(^|\.)(_C|_ext)(\.|$)|_(C|cuda|kernels?|ext|ops|cpp|backend)$")
 _LOADER_ERRORS = {
@@ -82,7 +83,7 @@ def out_of_address_space(facts: Facts, subject: str, error: str) -> Finding | No
 
 def address_space_finding(subject: str, limit: int, evidence: tuple[str, ...]) -> Finding:
     summary = f"{subject} does not fit in the {limit / 2**30:.1f} GiB of address space that `ulimit -v` allows"
-    fix = Fix("Lift the limit. If a login node refuses that, use a compute node.", "ulimit -v unlimited")
+    fix = Fix("Lift the limit. If a login node refuses that, use a compute node.", ByHand("ulimit -v unlimited"))
     return Finding("build.out-of-memory", "error", summary, evidence, (fix,))
 
 
@@ -90,7 +91,7 @@ def foreseen_failure(facts: Facts, module: Module, binary: Binary, rebuild: Fix)
     """What an import would say of the symbols that nothing defines."""
     if not (symbols := binary.undefined_other):
         return
-    evidence = (str(binary.path), f"Undefined: {some([each[:200] for each in symbols], 2)}")
+    evidence = (str(binary.path), f"Undefined: {first_few([each[:200] for each in symbols], 2)}")
     finding = _undefined(facts, binary, symbols[0], evidence, rebuild)
     if finding.id.startswith("link.") and module.package not in KNOWN_PACKAGES:
         doubt = "Python code may load a library that defines it first. A check without --quick tells."
@@ -116,7 +117,7 @@ def _undefined(facts: Facts, binary: Binary, symbol: str, evidence: tuple[str, .
         return Finding("link.library-missing", "error", summary, evidence, (fix,))
     why = "Its build left out a source file or a library, or a declaration differs from its definition."
     summary = f"{name} uses {symbol[:200]}, which neither it nor its libraries define"
-    fix = replace(rebuild, summary="Add what defines it to the build's sources or libraries. Then build it again.")
+    fix = after_an_edit("Add what defines it to the build's sources or libraries.", rebuild)
     return Finding("link.symbol-undefined", "error", summary, (*evidence, why), (fix,))
 
 
@@ -136,20 +137,16 @@ def import_failure(facts: Facts, module: Module, rebuild: Fix) -> Finding | None
         return Finding("torch.api-removed", "error", summary, evidence, (fix,))
     if missing == "torch" and not facts.torch:
         summary = f"{module.name} needs torch, which is not installed"
-        return Finding("torch.missing", "error", summary, evidence, (install_torch(facts, replace=False),))
+        return Finding("torch.missing", "error", summary, evidence, install_torch(facts))
     if missing and missing != module.package and not is_own_compiled(module, missing):
-        summary, fix = f"{module.name} imports {missing}, which is not installed", install_package(facts, missing)
+        summary, fix = (
+            f"{module.name} imports {missing}, which is not installed",
+            install_by_import_name(facts, missing),
+        )
         if missing != attempt.missing_module:
             summary = f"{module.name} imports {attempt.missing_module}, which the installed {missing} does not have"
             fix = Fix(f"Use releases of {module.package} and {missing} that are written for each other.")
         return Finding("python.dependency-missing", "error", summary, evidence, (fix,))
-    see = shlex.join([str(facts.python.executable), "-X", "faulthandler", "-c", f"import {module.name}"])
+    see = ByHand.run(facts.python.executable, "-X", "faulthandler", "-c", f"import {module.name}")
     fixes = (Fix("See the whole error.", see), rebuild)
     return Finding("python.import-failed", "error", f"{module.name} does not import", evidence, fixes)
-
-
-def install_package(facts: Facts, name: str) -> Fix:
-    """An import name need not be the package's name on the index, where anyone may have taken it."""
-    if distribution := DISTRIBUTIONS.get(name):
-        return Fix(f"Install {distribution}.", pip(facts, "install", distribution))
-    return Fix(f"Install the package that has {name} with this interpreter's own pip: {pip(facts, 'install')} ...")

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator
 
+from moedoctor.actions import ByHand, Delete, Install, MakeFolder, PrependPath, SetVariable, UnsetVariable
 from moedoctor.catalog.compatibility import ptx_isa
 from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix, Severity
-from moedoctor.fixes import export, prepend
 from moedoctor.probes.binaries.leftovers import OldBuild
 from moedoctor.probes.machine.resources import Folder
-from moedoctor.rules.fixes import link_into_store, pip, reinstall_torch
+from moedoctor.remedies.packages import install
+from moedoctor.remedies.shell import link_into_store
+from moedoctor.remedies.torch import reinstall_torch
 
 _MIB = 1 << 20
 _FULL, _NEARLY_FULL = 32 * _MIB, 512 * _MIB
@@ -38,7 +39,7 @@ def overwritten_torch(facts: Facts) -> Iterator[Finding]:
         return
     summary = f"torch {facts.torch.version} was installed over another release, which was not removed"
     effect = "pip may take that release for the installed one, and some of its files may be left in the package."
-    remove = shlex.join(["rm", "-r", *map(str, records)])
+    remove = ByHand.run("rm", "-r", *records)
     afresh = Fix(f"If not, remove {facts.torch.path} too, and install torch again.")
     fixes = (Fix("If torch works, remove the old record.", remove), afresh)
     yield Finding("torch.modified", "warning", summary, (*map(str, records), effect), fixes)
@@ -60,9 +61,9 @@ def builder(facts: Facts) -> Iterator[Finding]:
     summary = "torch.utils.cpp_extension does not import, so no extension builds"
     if "pkg_resources" in error:
         # setuptools 70 dropped the part of it that torch uses up to 2.1.
-        fix = Fix("Install a setuptools that this torch works with.", pip(facts, "install", "setuptools<70"))
+        fix = Fix("Install a setuptools that this torch works with.", install(facts, "setuptools<70"))
     elif re.search("setuptools|distutils", error):
-        fix = Fix("Install setuptools.", pip(facts, "install", "--upgrade", "setuptools"))
+        fix = Fix("Install setuptools.", Install(facts.python.installer, ("setuptools",), ("--upgrade",)))
     else:
         yield Finding("torch.import-failed", severity, summary, (error,), (reinstall_torch(facts),))
         return
@@ -73,16 +74,14 @@ def ninja(facts: Facts) -> Iterator[Finding]:
     if not facts.resources:
         return
     found = facts.resources.ninja
-    install = (
-        f"{pip(facts, 'install', '--force-reinstall', 'ninja')} && {prepend('PATH', facts.python.executable.parent)}"
-    )
     if not found.spare:
-        fix = Fix("Install it.", install)
+        activate = PrependPath("PATH", facts.python.executable.parent)
+        fix = Fix("Install it.", install(facts, "ninja", again=True), activate)
     elif found.spare.parent == facts.python.executable.parent:
-        fix = Fix(f"Use {found.spare}.", prepend("PATH", found.spare.parent))
+        fix = Fix(f"Use {found.spare}.", PrependPath("PATH", found.spare.parent))
     else:
         # Its whole folder would bring another Python or compiler to the front.
-        fix = Fix(f"Use {found.spare}.", link_into_store(facts, found.spare, "ninja", "PATH"))
+        fix = Fix(f"Use {found.spare}.", *link_into_store(facts, found.spare, "ninja", "PATH"))
     if found.timed_out:
         yield Finding("probe.failed", "error", f"{found.path} hangs", (found.problem or "",), (fix,))
     elif found.problem:
@@ -101,7 +100,7 @@ def jit_cache(facts: Facts) -> Iterator[Finding]:
     if cache.locks and extension and extension.lock_is_a_file:
         summary = "A killed just-in-time build left its lock, and the next one will wait for ever"
         evidence = (*map(str, cache.locks), "No process on this machine has it open.")
-        fix = Fix("Unless another machine is building there, remove it.", shlex.join(["rm", *map(str, cache.locks)]))
+        fix = Fix("Unless another machine is building there, remove it.", Delete(cache.locks))
         yield Finding("build.stale-lock", "error", summary, evidence, (fix,))
     for build in cache.builds:
         yield from stale_build(facts, build, is_cache=True)
@@ -127,7 +126,7 @@ def stale_build(facts: Facts, build: OldBuild, *, is_cache: bool = False) -> Ite
         # Several environments may share a cache, and each rebuilds there when its commands differ.
         severity: Severity = "error" if proof and not (is_cache and signs) else "warning"
         summary = f"{build.folder} holds objects from another torch or toolkit"
-        fix = Fix("Remove it, so that the next build starts afresh.", shlex.join(["rm", "-r", str(build.folder)]))
+        fix = Fix("Delete what was compiled there, so that the next build starts afresh.", Delete(build.generated))
         yield Finding("build.stale", severity, summary, (*proof, *signs), (fix,))
 
 
@@ -152,11 +151,11 @@ def folders(facts: Facts) -> Iterator[Finding]:
 
 def _move(facts: Facts, folder: Folder, sound: list[Folder]) -> Fix:
     if folder.variable in facts.variables:
-        return Fix("Go back to the default, or name another folder.", f"unset {folder.variable}")
+        return Fix("Go back to the default, or name another folder.", UnsetVariable(folder.variable))
     if not sound:
         return Fix(f"Set {folder.variable} to a folder of your own that has room.")
     place = sound[0].path / f"{folder.variable.lower()}-{facts.host.user_id}"
-    return Fix("Use another folder.", f"mkdir -p {shlex.quote(str(place))} && {export(**{folder.variable: place})}")
+    return Fix("Use another folder.", MakeFolder(place), SetVariable(folder.variable, place))
 
 
 def memory(facts: Facts) -> Iterator[Finding]:
@@ -172,5 +171,5 @@ def memory(facts: Facts) -> Iterator[Finding]:
             f"torch starts {jobs if resources.jobs else 'all'} compilers at once, and the memory holds about {fitting}"
         )
         evidence = (f"This process may use {resources.memory_bytes / 2**30:.0f} GiB, and each can take 2 or more.",)
-        fix = Fix("Run fewer.", export(MAX_JOBS=str(fitting)))
+        fix = Fix("Run fewer.", SetVariable("MAX_JOBS", str(fitting)))
         yield Finding("build.out-of-memory", "warning" if is_set or project else "info", summary, evidence, (fix,))

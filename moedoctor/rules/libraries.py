@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from moedoctor.actions import PrependPath
 from moedoctor.facts import Facts
-from moedoctor.findings import Finding, Fix, Severity
-from moedoctor.fixes import prepend
+from moedoctor.findings import Finding, Fix, Severity, first_few
 from moedoctor.probes.machine.search_paths import TORCH_CUDA_HEADERS, Found
-from moedoctor.rules import downloads, toolkit
-from moedoctor.rules.binary import unload
-from moedoctor.rules.fixes import link_into_store, some
+from moedoctor.remedies.libraries import unload
+from moedoctor.remedies.packages import install_python_headers
+from moedoctor.remedies.shell import link_into_store
+from moedoctor.remedies.toolkit import add_parts
+from moedoctor.rules import toolkit
 
 
 def toolkit_is_settled(facts: Facts) -> bool:
@@ -42,35 +44,34 @@ def missing_headers(
             continue
         spares = {name: spare for name in names if (spare := absent[name].spare)}
         folders = dict.fromkeys(spare.parents[name.count("/")] for name, spare in spares.items())
-        fixes = [Fix("Show the compiler the copies that are installed.", prepend("CPATH", *folders))] if folders else []
+        show = [PrependPath("CPATH", folder) for folder in reversed(folders)]
+        fix = Fix("Show the compiler the copies that are installed.", *show)
         if lacking := [name for name in names if name not in spares]:
-            what = "NCCL's development package" if is_nccl else f"the toolkit's packages that have {some(lacking)}"
+            what = "NCCL's development package" if is_nccl else f"the toolkit's packages that have {first_few(lacking)}"
             install = f"Install {what}, for the same CUDA version."
-            if command := downloads.toolkit_parts(facts, names):
-                fixes = [Fix(install, command)]
+            if action := add_parts(facts, names):
+                fix = Fix(install, action)
             else:
-                fixes = [
-                    Fix(f"{install} Then show the compiler the rest.", fixes[0].command) if fixes else Fix(install)
-                ]
+                fix = Fix(f"{install} Then show the compiler the rest.", *show) if show else Fix(install)
         evidence = (*(f"{name} is included at {places[name]}." for name in names[:4] if name in places), *notes)
-        yield Finding(finding_id, severity, f"A build would not find {some(names)}", evidence, tuple(fixes))
+        yield Finding(finding_id, severity, f"A build would not find {first_few(names)}", evidence, (fix,))
 
 
 def missing_library(facts: Facts, name: str, found: Found, severity: Severity, why: str) -> Finding:
     summary, evidence, spare = f"The linker would not find -l{name}", [why], found.spare
-    if spare is None and (command := downloads.toolkit_parts(facts, [name])):
-        fix = Fix("Add it to the toolkit.", command)
+    if spare is None and (action := add_parts(facts, [name])):
+        fix = Fix("Add it to the toolkit.", action)
     elif spare is None and name == "cuda":
         fix = Fix("Install the toolkit's stub (cuda-driver-dev), and add its stubs folder to LIBRARY_PATH only.")
     elif spare is None:
         fix = Fix(f"Install the development package that has lib{name}.so, or add its folder to LIBRARY_PATH.")
     elif spare.suffix in (".so", ".a"):
-        fix = Fix(f"Show the linker {spare}.", prepend("LIBRARY_PATH", spare.parent))
+        fix = Fix(f"Show the linker {spare}.", PrependPath("LIBRARY_PATH", spare.parent))
     else:
         evidence.append(f"{spare} is there, but the linker looks only for lib{name}.so.")
         # The name without a version is for the linker alone. What it links still records the true SONAME.
-        command = link_into_store(facts, spare, f"lib{name}.so", "LIBRARY_PATH")
-        fix = Fix("Give it that name in a folder of your own.", command)
+        actions = link_into_store(facts, spare, f"lib{name}.so", "LIBRARY_PATH")
+        fix = Fix("Give it that name in a folder of your own.", *actions)
     return Finding("link.library-missing", severity, summary, tuple(evidence), (fix,))
 
 
@@ -86,7 +87,7 @@ def nccl_versions(facts: Facts) -> Iterator[Finding]:
         summary = f"Builds include nccl.h {header.version}, and torch loads NCCL {loaded.version}"
         evidence = (f"The header is {header.path}.", "An extension that calls a newer function fails at import.")
         include = loaded.path.parent.parent / "include"
-        fix = Fix("Build against torch's NCCL.", prepend("CPATH", include) if loaded == bundled or bundled else None)
+        fix = Fix("Build against torch's NCCL.", *([PrependPath("CPATH", include)] if bundled else []))
         yield Finding("nccl.version", "warning", summary, evidence, (fix,))
 
 
@@ -94,7 +95,7 @@ def displaced(facts: Facts) -> Iterator[Finding]:
     if facts.torch_import and facts.torch_import.works_without:
         return  # torch's own rule names them as the cause of that.
     if others := [library for library in facts.runtime.displaced if "nccl" not in library.name]:
-        summary = f"{others[0].found_by} replaces torch's own {some([library.name for library in others])}"
+        summary = f"{others[0].found_by} replaces torch's own {first_few([library.name for library in others])}"
         yield Finding("loader.wrong-library", "warning", summary, (str(others[0].path),), unload(facts, others[0]))
 
 
@@ -102,8 +103,8 @@ def python_headers(facts: Facts) -> Iterator[Finding]:
     found, python = facts.runtime.headers.get("Python.h"), facts.python
     if found and not found.path and python.version:
         severity: Severity = "error" if facts.project or facts.extension_tools.toolkit else "warning"
-        evidence = (f"It is not in {some(list(dict.fromkeys(map(str, python.include_dirs))))}.",)
-        fixes = downloads.python_headers(facts, python.version)
+        evidence = (f"It is not in {first_few(list(dict.fromkeys(map(str, python.include_dirs))))}.",)
+        fixes = install_python_headers(facts)
         yield Finding(
             "python.headers-missing", severity, "Python.h is not found, so no extension compiles", evidence, fixes
         )

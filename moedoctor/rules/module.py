@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from moedoctor.actions import ByHand
 from moedoctor.catalog.packages import KNOWN_PACKAGES, compiled_names, package_of
 from moedoctor.facts import Facts
-from moedoctor.findings import Finding, Fix
-from moedoctor.fixes import export
+from moedoctor.findings import Finding, Fix, first_few
 from moedoctor.probes.binaries.binary import Binary
 from moedoctor.probes.binaries.module import Module
+from moedoctor.remedies.packages import after_an_edit, install, install_by_import_name, rebuild_fix
+from moedoctor.remedies.shell import check_again
 from moedoctor.rules.binary import DRIVER_LIBRARIES, gpu_fit, lacks_only_foreign_libraries, load_faults, run_faults
 from moedoctor.rules.driver import nvrtc_is_ahead
-from moedoctor.rules.fixes import pip, some
 from moedoctor.rules.import_errors import (
     displaced_by_torch,
     foreseen_failure,
     import_failure,
-    install_package,
     is_own_compiled,
     load_failure,
 )
-from moedoctor.rules.origin import fix_for_its_owner, rebuild_fix, with_its_origin
 
 _VARIANT_MARKS = re.compile(r"[0-9]+|[-_.]?(cuda|cpu|rocm|xpu|hpu|nocublaslt|avx|sm|(cu|gfx|torch|pt)(?=[0-9]))")
 
@@ -62,11 +60,11 @@ def _absent(facts: Facts, module: Module) -> Finding:
     evidence = tuple(f"{path} is not on its import path." for path in module.elsewhere[:3])
     if module.is_empty:
         evidence = (f"{module.copies[0].copy.path} is an empty folder, which imports as an empty package.",)
-    fix = install_package(facts, name)
+    fix = install_by_import_name(facts, name)
     summary = f"{name} is not installed for {python.executable}"
     if module.lost_source:
         summary = f"{name} is an editable install of {module.lost_source}, which is gone"
-        fix = Fix(f"Move the folder back, or install it from its new place: {pip(facts, 'install', '--editable')} ...")
+        fix = Fix("Move the folder back, or install it again from its new place, with --editable.")
     if known := package_of(name):
         fix = Fix(f"It is the compiled part of {known.title}. Build that with its CUDA extensions switched on.")
     return Finding("extension.not-built" if known else "python.dependency-missing", "error", summary, evidence, (fix,))
@@ -74,12 +72,12 @@ def _absent(facts: Facts, module: Module) -> Finding:
 
 def _unreadable(module: Module) -> Finding:
     owner = module.copies[0].owner if module.copies else None
-    evidence = (some(list(map(str, module.unreadable))), f"The package belongs to {owner}.")
+    evidence = (first_few(list(map(str, module.unreadable))), f"The package belongs to {owner}.")
     paths = [
         *(each.copy.path for each in module.copies[:1]),
         *(each.path for each in module.binaries if not each.readable),
     ]
-    fix = Fix("As its owner, let others read it.", shlex.join(["chmod", "-R", "a+rX", *map(str, dict.fromkeys(paths))]))
+    fix = Fix("As its owner, let others read it.", ByHand.run("chmod", "-R", "a+rX", *dict.fromkeys(paths)))
     return Finding("fs.permission", "error", f"This user may not read all of {module.package}", evidence, (fix,))
 
 
@@ -97,7 +95,7 @@ def _not_built(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Finding]:
         has_others = any(binary.is_extension for binary in module.binaries)
         matters = not module.copies or is_missed or (not has_others and (not attempt or attempt.error))
         summary = f"{module.package} is compiled for another Python than {python.version}"
-        evidence = (some([str(path) for path in module.other_python]),)
+        evidence = (first_few([str(path) for path in module.other_python]),)
         yield Finding("extension.not-built", "error" if matters else "warning", summary, evidence, (rebuild,))
     elif known and compiled and not any(map(python.copies.get, compiled)) and not module.binaries:
         copy = module.copies[0].copy
@@ -126,14 +124,14 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
     attempt = module.imported
     loaded = set(attempt.loaded if attempt else ())
     failed = {each.path: each for each in (attempt.failures if attempt else ())}
-    fixes = {binary.path: fix_for_its_owner(facts, module, binary) or rebuild for binary in module.binaries}
+    fixes = {binary.path: _fix_for_its_owner(facts, module, binary) or rebuild for binary in module.binaries}
     faults: dict[Path, list[Finding]] = {}
     for binary in module.binaries:
         if binary.path not in failed:
             libraries = tuple(each for each in binary.libraries if each.name not in module.self_loaded)
             binary = replace(binary, libraries=libraries)
         its = () if binary.path in loaded else load_faults(facts, binary, fixes[binary.path], module.spare_libraries)
-        faults[binary.path] = [with_its_origin(facts, module, each) for each in its]
+        faults[binary.path] = [_with_its_origin(facts, module, each) for each in its]
         faults[binary.path] = faults[binary.path] or [*foreseen_failure(facts, module, binary, fixes[binary.path])]
     sound = [binary for binary in module.binaries if not faults[binary.path] and binary.path not in failed]
     found: dict[tuple[str, str], list[Finding]] = {}
@@ -210,8 +208,37 @@ def _degraded(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Finding]:
                     f"{binary.path} does not need {known.gpu_library}.",
                     "Its build hides a failure in this way.",
                 )
-                verbose = rebuild.command and f"{export(PIP_VERBOSE='1')} && {rebuild.command}"
-                fix = Fix("Check its sources with --project, then build it again and read the first error.", verbose)
+                summary_of_fix = "Check its sources with --project, then build it again and read the first error."
+                fix = Fix(summary_of_fix, *rebuild.actions)
                 yield Finding(
                     "extension.degraded", "error" if facts.driver.gpus else "warning", summary, evidence, (fix,)
                 )
+
+
+def _with_its_origin(facts: Facts, module: Module, finding: Finding) -> Finding:
+    """Add what the package's metadata and sources tell about a file's fault."""
+    if not (distribution := module.distribution):
+        return finding
+    release = f"{distribution.name}=={distribution.version}"
+    if finding.id == "build.damaged" and (distribution.wheel or distribution.from_index):
+        again = install(facts, str(distribution.wheel or release), again=True)
+        return replace(finding, fixes=(Fix("Install the same release again.", again),))
+    if finding.id == "abi.torch-mismatch" and distribution.torch_pin:
+        finding = replace(finding, evidence=(*finding.evidence, f"{release} asks for torch {distribution.torch_pin}."))
+    wrong = [use for use in module.abi_flags if int(use.name) != facts.torch_cxx11_abi]
+    if finding.id == "abi.cxx11-mismatch" and wrong:
+        edit = f"Remove that flag from {distribution.source}/{wrong[0].where}."
+        return replace(finding, fixes=(after_an_edit(edit, finding.fixes[0]),))
+    return finding
+
+
+def _fix_for_its_owner(facts: Facts, module: Module, binary: Binary) -> Fix | None:
+    """For a file of another package, which the import reached. Building this one again would not help."""
+    sites = [site for site in facts.python.sys_path if binary.path.parent.is_relative_to(site)]
+    parts = binary.path.relative_to(max(sites, key=lambda site: len(site.parts))).parts if sites else ()
+    if len(parts) < 2 or not parts[0].isidentifier() or parts[0] == module.package or not module.copies:
+        return None
+    if binary.path.is_relative_to(module.copies[0].copy.path):
+        return None
+    summary = f"The file belongs to {parts[0]}, which {module.package} imports. Build that again; this tells how:"
+    return Fix(summary, check_again(facts, "--module", parts[0]))

@@ -7,22 +7,20 @@ prediction, and so a warning.
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator
 
 from packaging.version import Version
 
+from moedoctor.actions import ByHand, SetVariable
 from moedoctor.catalog.features import FEATURES, TORCH_HEADER
 from moedoctor.facts import Facts
-from moedoctor.findings import Finding, Fix, Severity
-from moedoctor.fixes import export
+from moedoctor.findings import Finding, Fix, Severity, first_few
 from moedoctor.probes.project.needs import Use
 from moedoctor.probes.project.survey import Project, home_of
+from moedoctor.remedies.versions import switch_toolkit
 from moedoctor.rules import arch, libraries
 from moedoctor.rules.arch import UNDECIDED
-from moedoctor.rules.fixes import pip, some
 from moedoctor.rules.installation import stale_build
-from moedoctor.rules.toolkit import switch_toolkit
 
 _MAY_NOT_MATTER = "The build may leave that part out, or look in a folder that it works out when it runs."
 _IN_CODE = re.compile(r".*\.(c|cc|cpp|cxx|cu|h|hpp|hxx|cuh|inl|inc):")
@@ -72,7 +70,7 @@ def _prerequisites(facts: Facts, project: Project) -> Iterator[Finding]:
 def _absent_sources(facts: Facts, project: Project) -> Iterator[Finding]:
     if uses := [use for use in project.needs.submodule_headers if not project.headers[use.name].path]:
         summary = "The project includes headers from a git submodule that was never fetched"
-        fetch = shlex.join(["git", "-C", str(project.root), "submodule", "update", "--init", "--recursive"])
+        fetch = ByHand.run("git", "-C", project.root, "submodule", "update", "--init", "--recursive")
         fix = Fix("Fetch it. A downloaded archive has no submodules: clone the project instead.", fetch)
         yield Finding("build.source-missing", _severity(*uses), summary, _places(uses), (fix,))
     elif absent := list(project.needs.absent_units):
@@ -183,7 +181,7 @@ def _fixed_paths(facts: Facts, project: Project) -> Iterator[Finding]:
         summary = f"The project hard-codes {home}, which is {state}, while torch builds with {toolkit.root}"
         fixes = [Fix(f"Change those lines to {toolkit.root}, or take a release of the project that reads CUDA_HOME.")]
         if fixed.version and facts.torch and facts.torch.cuda and fixed.version.major == facts.torch.cuda.major:
-            fixes.insert(0, Fix("Build with that toolkit throughout.", export(CUDA_HOME=home)))
+            fixes.insert(0, Fix("Build with that toolkit throughout.", SetVariable("CUDA_HOME", home)))
         # A compiler ignores a -I or -L folder that is absent. Code that runs nvcc or NVRTC cannot.
         in_code = [use for use in uses if _IN_CODE.match(use.where)]
         mixes = fixed.version and toolkit.version and fixed.version.major != toolkit.version.major
@@ -203,11 +201,12 @@ def _isolation(facts: Facts, project: Project) -> Iterator[Finding]:
         state = "fetches a torch of its own" if project.builds_with_own_torch else "has no torch"
         summary = f"The build needs torch, and pip's isolated build {state}"
         fix = Fix(
-            "Build against this environment's torch.", pip(facts, "install", "--no-build-isolation", str(project.root))
+            "Build against this environment's torch.",
+            ByHand.run(*facts.python.installer.words("install", "--no-build-isolation", str(project.root))),
         )
         yield Finding("build.isolation", "warning", summary, fixes=(fix,))
 
 
 def _places(uses: list[Use]) -> tuple[str, ...]:
-    more = (f"and {some([use.name for use in uses[4:]])}",) if uses[4:] else ()
+    more = (f"and {first_few([use.name for use in uses[4:]])}",) if uses[4:] else ()
     return (*(f"{use.name} at {use.where}" for use in uses[:4]), *more)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from moedoctor.actions import ByHand, SetVariable, Uninstall
 from moedoctor.catalog.packages import compiled_names
 from moedoctor.facts import Facts
-from moedoctor.findings import Finding, Fix, Severity
-from moedoctor.fixes import export
+from moedoctor.findings import Finding, Fix, Severity, first_few
 from moedoctor.probes.machine.python import Copy
+from moedoctor.remedies.shell import drop_from_list
 from moedoctor.rules import module, torch
-from moedoctor.rules.fixes import drop_from_list, pip, some
 
 
 def interpreter(facts: Facts) -> Iterator[Finding]:
@@ -47,9 +46,9 @@ def shadowed_copies(facts: Facts) -> Iterator[Finding]:
 def hidden_modules(facts: Facts) -> Iterator[Finding]:
     if facts.torch_import and (files := facts.torch_import.hidden_modules):
         summary = "A file in the working directory has the name of a module that torch imports"
-        evidence = (some(files), "A script that is started here gets that file instead, and torch may fail on it.")
+        evidence = (first_few(files), "A script that is started here gets that file instead, and torch may fail on it.")
         paths = [Path(each).parent if each.endswith("/__init__.py") else Path(each) for each in files]
-        fix = Fix("Rename it, or start Python from another folder.", " && ".join(map(_rename, paths)))
+        fix = Fix("Rename it, or start Python from another folder.", *map(_rename, paths))
         yield Finding("python.shadowed", "warning", summary, evidence, (fix,))
 
 
@@ -57,7 +56,7 @@ def moecore_import(facts: Facts) -> Iterator[Finding]:
     copies, error = facts.python.copies.get("moecore"), facts.torch_import and facts.torch_import.moecore_error
     if copies and error and facts.torch_suits_moecore:
         evidence = (error, f"moecore is at {copies[0].path}")
-        fix = Fix("See the whole error.", "moedoctor selftest")
+        fix = Fix("See the whole error.", ByHand("moedoctor selftest"))
         yield Finding("python.import-failed", "error", "moecore fails to import or to run", evidence, (fix,))
 
 
@@ -83,20 +82,22 @@ def _describe(copy: Copy) -> str:
     return f"{copy.path} ({copy.source}{f', {copy.version}' if copy.version else ''})"
 
 
-def _rename(path: Path) -> str:
-    return shlex.join(["mv", "-n", str(path), str(path.with_name(f"my_{path.name}"))])
+def _rename(path: Path) -> ByHand:
+    return ByHand.run("mv", "-n", path, path.with_name(f"my_{path.name}"))
 
 
 def _uncover(facts: Facts, name: str, winner: Copy) -> Fix:
     if winner.source == "working directory" and winner.path.suffix == ".py":
         return Fix("Rename that file: it hides the package from every script beside it.", _rename(winner.path))
     if winner.source == "working directory":
-        return Fix(f"To import the installed {name}, start Python from another folder.", "cd ..")
+        return Fix(f"To import the installed {name}, start Python from another folder.", ByHand("cd .."))
     if winner.source == "PYTHONPATH":
         folder = winner.path.parent
-        return Fix(f"Take {folder} out of PYTHONPATH.", drop_from_list(facts, "PYTHONPATH", folder))
+        return Fix(f"Take {folder} out of PYTHONPATH.", *drop_from_list(facts, "PYTHONPATH", folder))
     if winner.source == "user site":
-        return Fix("Leave the user site out of the import path.", export(PYTHONNOUSERSITE="1"))
+        return Fix("Leave the user site out of the import path.", SetVariable("PYTHONNOUSERSITE", "1"))
     installed = (each for one in facts.modules for each in one.copies if each.copy == winner)
     distribution = next((each.distribution.name for each in installed if each.distribution), name)
-    return Fix("If the hidden copy is the one you want, remove the other.", pip(facts, "uninstall", distribution))
+    return Fix(
+        "If the hidden copy is the one you want, remove the other.", Uninstall(facts.python.installer, distribution)
+    )

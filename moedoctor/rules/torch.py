@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
+from moedoctor.actions import ByHand, SetVariable, UnsetVariable
 from moedoctor.catalog.compatibility import OLDEST_TORCH_FOR_MOECORE
 from moedoctor.facts import Facts
-from moedoctor.findings import Finding, Fix
-from moedoctor.fixes import export
+from moedoctor.findings import Finding, Fix, first_few
 from moedoctor.probes.machine.python import Torch, TorchImport
-from moedoctor.rules import downloads, toolkit, trial
-from moedoctor.rules.binary import unload_or_unset
-from moedoctor.rules.fixes import check_again, drop_from_list, install_torch, pip, reinstall_torch, some
+from moedoctor.remedies.libraries import newer_libstdcxx, unload_or_unset
+from moedoctor.remedies.packages import install
+from moedoctor.remedies.shell import check_again, drop_from_list
+from moedoctor.remedies.torch import reinstall_torch, restore_nvidia_wheel
+from moedoctor.remedies.versions import install_torch
+from moedoctor.rules import toolkit, trial
 from moedoctor.rules.import_errors import loader_error_id, out_of_address_space
 from moedoctor.rules.installation import ninja
 
@@ -28,7 +30,7 @@ def installation(facts: Facts) -> Iterator[Finding]:
         return
     if torch is None:
         summary = f"torch is not installed for {facts.python.executable}"
-        yield Finding("torch.missing", "error", summary, fixes=(install_torch(facts, replace=False),))
+        yield Finding("torch.missing", "error", summary, fixes=install_torch(facts))
     elif _is_for_another_python(facts) and not (attempt and (attempt.works_without or not attempt.error)):
         yield _for_another_python(facts, torch)
     elif attempt and attempt.error:
@@ -41,14 +43,14 @@ def installation(facts: Facts) -> Iterator[Finding]:
         needs = facts.project.needs if facts.project else None
         is_needed = needs and needs.torch_headers and needs.requires_cuda
         why = ("The project is a CUDA extension, which this torch cannot build.",) if is_needed else ()
-        yield Finding("torch.cpu-only", "error" if why else "warning", summary, (*why, *gpus), (install_torch(facts),))
+        yield Finding("torch.cpu-only", "error" if why else "warning", summary, (*why, *gpus), install_torch(facts))
     yield from _too_old(facts)
 
 
 def _too_old(facts: Facts) -> Iterator[Finding]:
     if (torch := facts.torch) and not facts.torch_suits_moecore and facts.python.copies.get("moecore"):
         summary = f"moecore needs torch {OLDEST_TORCH_FOR_MOECORE} or later, and this is {torch.version}"
-        yield Finding("torch.too-old", "warning", summary, fixes=(install_torch(facts),))
+        yield Finding("torch.too-old", "warning", summary, fixes=install_torch(facts, f">={OLDEST_TORCH_FOR_MOECORE}"))
 
 
 def _is_for_another_python(facts: Facts) -> bool:
@@ -62,15 +64,15 @@ def _for_another_python(facts: Facts, torch: Torch) -> Finding:
     evidence = (f"{torch.path / '_C'}{torch.suffixes[0]}, from {source}",)
     fix = reinstall_torch(facts)
     if source == "PYTHONPATH" and (drop := drop_from_list(facts, source, torch.path.parent)):
-        install = install_torch(facts, replace=False).command
-        fix = Fix("Take that folder out of PYTHONPATH, and give this Python its own.", f"{drop} && {install}")
+        own = install_torch(replace(facts, python=replace(facts.python, torch=None), torch_import=None))[0]
+        fix = Fix("Take that folder out of PYTHONPATH, and give this Python its own.", *drop, *own.actions)
     return Finding("torch.import-failed", "error", summary, evidence, (fix,))
 
 
 def _import_failure(facts: Facts, attempt: TorchImport) -> Finding:
     assert facts.torch and attempt.error
     evidence = (attempt.error, f"torch is at {facts.torch.path}")
-    see_it = Fix("See the whole error.", shlex.join([str(facts.python.executable), *_TRACED_IMPORT]))
+    see_it = Fix("See the whole error.", ByHand.run(facts.python.executable, *_TRACED_IMPORT))
     if attempt.timed_out:
         longer = check_again(facts, "--import-timeout", "300")
         fix = Fix("If it is only slow, as on a network file system, wait longer.", longer)
@@ -109,11 +111,11 @@ def _cause_in_its_environment(facts: Facts, attempt: TorchImport, failure: Findi
     error, reinstall = attempt.error, reinstall_torch(facts)
     if damaged := facts.runtime.damaged:
         evidence = (*(str(each.problem) for each in damaged[:3]), *failure.evidence)
-        fixes = (*_restore_wheel(facts, damaged[0].name), reinstall) if len(damaged) == 1 else (reinstall,)
+        fixes = (*restore_nvidia_wheel(facts, damaged[0].name), reinstall) if len(damaged) == 1 else (reinstall,)
         return replace(failure, evidence=evidence, fixes=fixes)
     if absent := facts.runtime.not_found:
-        summary = f"torch needs {some(absent)}, which the loader does not find"
-        fixes = (*_restore_wheel(facts, absent[0]), reinstall) if len(absent) == 1 else (reinstall,)
+        summary = f"torch needs {first_few(absent)}, which the loader does not find"
+        fixes = (*restore_nvidia_wheel(facts, absent[0]), reinstall) if len(absent) == 1 else (reinstall,)
         return Finding("loader.library-missing", "error", summary, (), fixes, (failure,))
     if limited := out_of_address_space(facts, "torch", error):
         return replace(limited, evidence=(), consequences=(failure,))
@@ -121,14 +123,16 @@ def _cause_in_its_environment(facts: Facts, attempt: TorchImport, failure: Findi
         nccl = facts.runtime.nccl
         summary = f"torch needs a newer NCCL than the {(nccl and nccl.version) or 'one'} that loads"
         where = (f"{nccl.path}. NCCL's wheels for two CUDA versions overwrite each other.",) if nccl else ()
-        return Finding(finding_id, "error", summary, where, (*_restore_wheel(facts, "libnccl"), reinstall), (failure,))
+        return Finding(
+            finding_id, "error", summary, where, (*restore_nvidia_wheel(facts, "libnccl"), reinstall), (failure,)
+        )
     if finding_id == "loader.wrong-library":
         summary = "The CUDA libraries that load with torch are of releases that do not fit together"
         return Finding(finding_id, "error", summary, (), (reinstall,), (failure,))
     if finding_id:
         library = "glibc" if "glibc-" in finding_id else "libstdc++"
         other = Fix(f"Use a newer {library}, or a torch that is built for this system.")
-        fixes = (*downloads.newer_libstdcxx(facts, error), other)
+        fixes = (*newer_libstdcxx(facts, error), other)
         return Finding(finding_id, "error", f"torch needs a newer {library} than loads here", (), fixes, (failure,))
     if attempt.missing_module and attempt.missing_module.partition(".")[0] != "torch":
         summary = f"torch imports {attempt.missing_module}, which is not installed"
@@ -137,16 +141,8 @@ def _cause_in_its_environment(facts: Facts, attempt: TorchImport, failure: Findi
     else:
         return None
     wanted = f"torch=={facts.torch.version.public}" if facts.torch.version else "torch"
-    fixes = (Fix("Install what torch depends on.", pip(facts, "install", wanted)), reinstall)
+    fixes = (Fix("Install what torch depends on.", install(facts, wanted)), reinstall)
     return Finding("python.dependency-missing", "error", summary, (), fixes, (failure,))
-
-
-def _restore_wheel(facts: Facts, library: str) -> tuple[Fix, ...]:
-    """Install the one wheel of NVIDIA's that holds this library, which spares a download of gigabytes."""
-    stem = re.split("[._]", library.removeprefix("lib").lower())[0]
-    pins = [pin for pin in (facts.torch.pins if facts.torch else ()) if re.match(rf"nvidia-{re.escape(stem)}\b", pin)]
-    install = ("install", "--force-reinstall", "--no-deps")
-    return tuple(Fix("Install the release that torch asks for.", pip(facts, *install, pin)) for pin in pins[:1])
 
 
 def _shadowed(facts: Facts, place: str, failure: Finding) -> Finding:
@@ -154,12 +150,10 @@ def _shadowed(facts: Facts, place: str, failure: Finding) -> Finding:
     winner = facts.python.copies["torch"][0]
     is_torch = winner.source in place
     if place == "PYTHONPATH":
-        command = drop_from_list(facts, place, winner.path.parent) if is_torch else None
-        fix = Fix(
-            "Take that folder out of PYTHONPATH." if command else "Drop the variable.", command or "unset PYTHONPATH"
-        )
+        drop = drop_from_list(facts, place, winner.path.parent) if is_torch else ()
+        fix = Fix("Take that folder out of PYTHONPATH.", *drop) if drop else Fix("Drop it.", UnsetVariable(place))
     else:
-        fix = Fix("Leave the user site out of the import path.", export(PYTHONNOUSERSITE="1"))
+        fix = Fix("Leave the user site out of the import path.", SetVariable("PYTHONNOUSERSITE", "1"))
     summary = f"A {'copy of torch' if is_torch else 'package'} from {place} hides the one that works"
     where = winner.path if is_torch else facts.variables.get(place) or facts.python.user_site
     # What is said of the wrong torch's version goes with it.

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
 from packaging.version import Version
 
-from moedoctor.catalog.compatibility import CUDA_FOR_GLIBC, CUDA_FOR_STANDARD
+from moedoctor.actions import ByHand, PrependPath, UnsetVariable
+from moedoctor.catalog.compatibility import CUDA_FOR_GLIBC
+from moedoctor.catalog.judge import judge
 from moedoctor.catalog.known_bugs import KNOWN_BUGS
 from moedoctor.facts import FLAG_VARIABLES, Facts
 from moedoctor.findings import Finding, Fix
-from moedoctor.fixes import export, prepend
-from moedoctor.rules import compiler, downloads, installation, libraries, toolkit
-from moedoctor.rules.fixes import show_pyconfig
-from moedoctor.toolchain import failure
+from moedoctor.remedies.compiler import show_pyconfig
+from moedoctor.remedies.libraries import newer_libstdcxx
+from moedoctor.remedies.shell import set_flags
+from moedoctor.remedies.toolkit import AS_SYSTEM_HEADERS
+from moedoctor.remedies.versions import make_build_fit, switch_compiler, switch_toolkit
+from moedoctor.rules import compiler, installation, libraries, toolkit
 from moedoctor.toolchain.trial import ExtensionTrial
 from moedoctor.toolchain.variable_search import SYSTEM_HEADERS
 
@@ -35,7 +38,6 @@ _SIGNATURES = (
     ),
     (r"cannot (execute|find) .{1,3}(as|ld)\b", "compiler.missing", "lacks its assembler or linker, from binutils"),
 )
-_AS_SYSTEM_HEADERS = "Have the toolkit's headers read as system headers, where nvcc allows the difference."
 _WHEN_OPTIMISED = "Optimised extensions, such as pip builds, need it too. A small unoptimised one may load."
 _STEPS = {"nvcc": "nvcc", "c++": "the C++ compiler", "link": "the link", "load": "loading it"}
 
@@ -64,21 +66,21 @@ def _explain(facts: Facts, trial: ExtensionTrial) -> Finding:
     if not trial.cure:
         return found
     name, value = next(iter(trial.cure.items()))
-    command = f"unset {name}" if value is None else export(**{key: str(each) for key, each in trial.cure.items()})
+    actions = [UnsetVariable(key) if each is None else set_flags(facts, key, each) for key, each in trial.cure.items()]
     if found.id == "toolkit.glibc-conflict" and name == SYSTEM_HEADERS:
-        return replace(found, fixes=(Fix(f"{_AS_SYSTEM_HEADERS} The trial passes after this.", command), *found.fixes))
+        return replace(found, fixes=(Fix(f"{AS_SYSTEM_HEADERS} The trial passes after this.", *actions), *found.fixes))
     if name == "CC":
-        fix = Fix(f"Use {trial.cure['CXX']}. The trial passes with it.", command)
+        fix = Fix(f"Use {trial.cure['CXX']}. The trial passes with it.", *actions)
         if " " in facts.variables.get("CC", "") and trial.failed_step == "nvcc":
             found = replace(found, summary="CC holds more than a program's name, and torch hands it to nvcc as one")
-        return replace(found, fixes=(fix, *downloads.newer_libstdcxx(facts, trial.output)))
+        return replace(found, fixes=(fix, *newer_libstdcxx(facts, trial.output)))
     if name == "PATH":
         dropped = next(each for each in facts.variables["PATH"].split(":") if each not in str(value).split(":"))
         summary = f"The assembler or linker in {dropped} does not work with the compiler"
-        fix = Fix("Take that folder out of PATH. The trial passes after this.", command)
+        fix = Fix("Take that folder out of PATH. The trial passes after this.", *actions)
         return Finding("compiler.missing", "error", summary, found.evidence, (fix,))
     cache = trial.compiler_cache if name == "TORCH_NO_COMPILER_WRAPPER" else None
-    fix = Fix(f"{f'Build without {cache}' if cache else f'Correct {name}'}. The trial passes after this.", command)
+    fix = Fix(f"{f'Build without {cache}' if cache else f'Correct {name}'}. The trial passes after this.", *actions)
     culprit = f"The {cache} on PATH" if cache else name
     setting = [f"{name}={facts.variables[name]}"] if name in facts.variables else []
     # A flag or another system's headers can make a sound compiler look incomplete, or glibc old.
@@ -99,10 +101,10 @@ def _hang(facts: Facts, trial: ExtensionTrial) -> Finding:
     fixes: tuple[Fix, ...] = ()
     if trial.failed_step == "nvcc":
         # nvcc may be waiting for its host compiler, which is the first suspect where a variable chose it.
-        hosts, toolkits = compiler.switch_compiler(facts, avoid=tools.nvcc_host.compiler), toolkit.switch_toolkit(facts)
+        hosts, toolkits = switch_compiler(facts, avoid=tools.nvcc_host.compiler), switch_toolkit(facts)
         fixes = (*hosts, *toolkits) if tools.nvcc_host.variable else (*toolkits, *hosts)
     elif trial.failed_step != "load":
-        fixes = compiler.switch_compiler(facts, avoid=tools.cxx.compiler)
+        fixes = switch_compiler(facts, avoid=tools.cxx.compiler)
     fixes += (Fix("If the tools lie on a slow network disk, check again: a second read is quicker."),)
     summary = f"A trial extension hangs in {_STEPS[trial.failed_step or '']}"
     return Finding("probe.failed", "error", summary, (trial.output,), fixes)
@@ -113,38 +115,44 @@ def _cause(facts: Facts, trial: ExtensionTrial, summary: str) -> Finding:
     tools = facts.extension_tools
     host = (tools.nvcc_host if trial.failed_step == "nvcc" else tools.cxx).compiler
     # Where a search found no cure, the machine's other compilers have failed too.
-    other_compiler = compiler.switch_compiler(facts, avoid=host, among=() if trial.cure == {} else facts.compilers)
+    other_compiler = switch_compiler(facts, avoid=host, only_new=trial.cure == {})
     for pattern, finding_id, words in _SIGNATURES:
         if line := next((line for line in trial.output.splitlines() if re.search(pattern, line)), None):
-            fixes = (*downloads.newer_libstdcxx(facts, line), *other_compiler)
+            fixes = (*newer_libstdcxx(facts, line), *other_compiler)
             if finding_id == "loader.library-missing" and line.startswith("libcudart"):
                 summary, fixes = (
                     "What this toolkit links needs a libcudart that is not found",
-                    toolkit.switch_toolkit(facts),
+                    switch_toolkit(facts),
                 )
             elif finding_id == "compiler.known-bug":
                 summary = f"nvcc {tools.toolkit and tools.toolkit.version} and {host} {words}"
             elif finding_id == "compiler.cxx-standard":
                 summary = f"{_STEPS[trial.failed_step or '']} does not know torch's -std=c++{trial.standard}"
-                fixes = toolkit.switch_toolkit(facts) if "option 'std'" in line else fixes
+                fixes = switch_toolkit(facts) if "option 'std'" in line else fixes
             else:
                 summary = f"{host} {words}" if finding_id == "compiler.missing" else f"What {host} builds {words}"
             notes = (_WHEN_OPTIMISED,) if finding_id == "loader.libstdcxx-too-old" and "trial.so" in line else ()
             return Finding(finding_id, "error", summary, (line.strip()[:500], *notes), fixes)
 
-    if host.is_condas and "/pyconfig.h" in trial.output and (commands := show_pyconfig(facts)):
+    if host.is_condas and "/pyconfig.h" in trial.output and (actions := show_pyconfig(facts)):
         summary = f"conda's {host} does not search /usr/include, where this Python keeps some of its headers"
         evidence = (f"They are in {facts.python.multiarch_headers}.",)
-        return Finding("python.headers-missing", "error", summary, evidence, (Fix("Show it those.", commands[0]),))
+        return Finding("python.headers-missing", "error", summary, evidence, (Fix("Show it those.", *actions),))
     if locked := re.search(r"(?m)^(?:\S*sh: (?:line )?[0-9]+: )(/.+): Permission denied$", trial.output):
         program = os.path.normpath(locked[1])
-        fix = Fix("As its owner, let it run.", shlex.join(["chmod", "a+rx", program]))
+        fix = Fix("As its owner, let it run.", ByHand.run("chmod", "a+rx", program))
         return Finding("fs.permission", "error", f"This user may not run {program}", (locked[0],), (fix,))
-    found = failure.diagnose(trial.output, Finding("toolchain.trial-failed", "error", summary))
-    fixes = toolkit.switch_toolkit(facts) if found.id.startswith(("toolkit.", "link.", "arch.")) else other_compiler
+    found = trial.named_cause or Finding("toolchain.trial-failed", "error", summary)
+    fixes = switch_toolkit(facts) if found.id.startswith(("toolkit.", "link.", "arch.")) else other_compiler
     if found.id == "toolkit.glibc-conflict":
         fixes = (Fix("Name conda-forge's gcc in CC and CXX: it brings older C headers of its own."), *fixes)
-    return Finding(found.id, "error", summary if found.id.startswith("fs.") else found.summary, found.evidence, fixes)
+    return Finding(
+        found.id,
+        "error",
+        summary if found.id.startswith(("fs.", "toolchain.")) else found.summary,
+        found.evidence,
+        fixes,
+    )
 
 
 def standards(facts: Facts) -> Iterator[Finding]:
@@ -157,25 +165,22 @@ def standards(facts: Facts) -> Iterator[Finding]:
         # Elsewhere torch's own flag comes later on the command line, and wins.
         if name == "NVCC_APPEND_FLAGS" and last and last[0] < (extension.oldest_standard or 0):
             summary = f"{name} forces C++{last[0]}, and torch's headers need C++{extension.oldest_standard}"
-            fix = Fix("Let torch choose.", export(**{name: _STANDARD_FLAG.sub("", flags).strip()}))
+            fix = Fix("Let torch choose.", set_flags(facts, name, _STANDARD_FLAG.sub("", flags).strip()))
             yield Finding("compiler.cxx-standard", "error", summary, (f"{name}={flags}",), (fix,))
-    taken, oldest = facts.extension_tools.toolkit, CUDA_FOR_STANDARD.get(extension.standard or 0)
-    is_open = not facts.trial and facts.torch_has_cuda and libraries.toolkit_is_settled(facts)
-    if is_open and taken and taken.version and oldest and taken.version < oldest:
-        summary = f"nvcc {taken.version} does not know torch's -std=c++{extension.standard}"
-        yield Finding("compiler.cxx-standard", "error", summary, fixes=toolkit.switch_toolkit(facts))
+    for conflict in facts.conflicts("compiler.cxx-standard"):
+        if not facts.trial and libraries.toolkit_is_settled(facts):
+            yield Finding(conflict.id, "error", conflict.summary, fixes=make_build_fit(facts))
 
 
 def known_failures(facts: Facts) -> Iterator[Finding]:
     taken, host = facts.extension_tools.toolkit, facts.extension_tools.nvcc_host.compiler
     if not (taken and taken.version and host.version):
         return
-    for bug in compiler.known_bugs(facts, host):
-        if not (bug.signature and facts.trial):
-            summary = f"nvcc {taken.version} and {host} are known to fail together"
+    for conflict in judge(facts.setup):
+        if (bug := conflict.bug) and not (bug.signature and facts.trial):
             evidence = (f"The error is in {bug.symptom} ({bug.source}). This was not tried here.",)
-            fixes = compiler.switch_compiler(facts, avoid=host)
-            yield Finding(bug.finding_id, "error" if bug.signature else "warning", summary, evidence, fixes)
+            fixes = switch_compiler(facts, avoid=host)
+            yield Finding(bug.finding_id, "error" if bug.signature else "warning", conflict.summary, evidence, fixes)
     # Debian's toolkit has its headers among the system's.
     if not facts.trial and facts.host.glibc and not host.is_condas and taken.layout != "debian":
         needed = [cuda for since, cuda in CUDA_FOR_GLIBC.items() if Version(facts.host.glibc) >= Version(since)]
@@ -183,5 +188,5 @@ def known_failures(facts: Facts) -> Iterator[Finding]:
         unmarked = [folder for folder in taken.include_dirs[:1] if str(folder) not in marked]
         if needed and taken.version < max(needed) and unmarked:
             summary = f"The headers of CUDA {taken.version} are known to clash with glibc {facts.host.glibc}"
-            fix = Fix(_AS_SYSTEM_HEADERS, prepend(SYSTEM_HEADERS, *unmarked))
+            fix = Fix(AS_SYSTEM_HEADERS, PrependPath(SYSTEM_HEADERS, unmarked[0]))
             yield Finding("toolkit.glibc-conflict", "warning", summary, ("This was not tried here.",), (fix,))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import mmap
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -24,6 +25,12 @@ class GpuCode:
     sm: int
     suffix: str = ""
     ptx_isa: tuple[int, int] | None = None
+
+    @classmethod
+    def from_names(cls, names: Iterable[str]) -> list[GpuCode]:
+        """Parse names such as "sm_90a" and "compute_90", and pass over any other."""
+        found = filter(None, (re.fullmatch(r"(sm|compute)_([0-9]+)([af]?)", name) for name in names))
+        return [cls("cubin" if match[1] == "sm" else "ptx", int(match[2]), match[3]) for match in found]
 
     def __str__(self) -> str:
         return f"{'sm' if self.kind == 'cubin' else 'compute'}_{self.sm}{self.suffix}"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import glob
+import math
 import os
 import selectors
 import shlex
@@ -11,9 +13,10 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 TOOL_TIMEOUT = 10.0
 """Seconds for a tool to answer a simple question, such as its version."""
@@ -22,6 +25,8 @@ TRIAL_TIMEOUT = 20.0
 IMPORT_TIMEOUT = 25.0
 
 _KEPT_BYTES = 1 << 20
+_KEPT_BYTES_OF_A_LOG = 32 << 20
+_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.05
 _THREADS = 32
 _GRACE_SECONDS = 2.0
@@ -95,10 +100,11 @@ def run(
     timeout: float = TOOL_TIMEOUT,
     env: Mapping[str, str] | None = None,
     cwd: str | os.PathLike[str] | None = None,
+    on_line: Callable[[str], None] | None = None,
 ) -> Outcome:
     """Run `command` with no input. Its whole process group is gone when this returns or is interrupted.
 
-    Of a very long output, the first and last megabyte are kept.
+    Of a very long output, the start and the end are kept. For `on_line`, see `run_logged`.
     """
     words = tuple(os.fspath(word) for word in command)
     if _hung and words in _hung[-1]:
@@ -108,25 +114,59 @@ def run(
             words,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=subprocess.STDOUT if on_line else subprocess.PIPE,
             env=env,
             cwd=cwd,
             start_new_session=True,
+            preexec_fn=end_with_this_process() if on_line else None,
         )
     except OSError as error:
         return Outcome(words, None, failure=f"could not start ({error.strerror})")
     with child:
         try:
-            stdout, stderr = _read_until_exit(child, TimeLimit(child.pid, timeout))
+            stdout, stderr = _read_until_exit(child, TimeLimit(child.pid, timeout), on_line)
             status = child.poll()
         finally:
-            _kill_group(child)
+            if on_line and child.poll() is None:
+                # ninja's compilers are in groups of their own, and only ninja can stop them.
+                _signal_group(child, signal.SIGTERM)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(_GRACE_SECONDS)
+            _signal_group(child, signal.SIGKILL)
     if status is None:
         outcome = Outcome(words, None, stdout, stderr, timed_out=True, failure=f"did not finish in {timeout:g} s")
-        for commands in _hung:
+        for commands in () if on_line else _hung:
             commands[words] = outcome
         return outcome
     return Outcome(words, status, stdout, stderr, failure=_describe_status(status))
+
+
+def run_logged(
+    command: Sequence[str],
+    folder: Path,
+    env: Mapping[str, str],
+    on_line: Callable[[str], None] = lambda line: None,
+    timeout: float | None = None,
+) -> Outcome:
+    """Run a build or an installer, which cannot outlive this process. `on_line` gets each line as it is printed.
+
+    Both streams go to one log. It is kept in memory, as the failure that it explains may be a full disk.
+    """
+    outcome = run(command, timeout=timeout or math.inf, env=env, cwd=folder, on_line=on_line)
+    name = Path(command[0]).name
+    if outcome.status is None and not outcome.timed_out:
+        return replace(outcome, stderr=f"error: {name} {outcome.failure}\n")
+    return (
+        replace(outcome, stderr=f"{name} died due to signal {-outcome.status}\n")
+        if outcome.status and outcome.status < 0
+        else outcome
+    )
+
+
+def end_with_this_process() -> Callable[[], None]:
+    """A `preexec_fn` after which the child gets SIGTERM when this process dies, even of SIGKILL."""
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 def without_each(*variables: str) -> dict[str, dict[str, str]]:
@@ -173,17 +213,20 @@ def threads() -> Iterator[ThreadPoolExecutor]:
             raise
 
 
-def _read_until_exit(child: subprocess.Popen[bytes], limit: TimeLimit) -> tuple[str, str]:
-    assert child.stdout and child.stderr
-    stdout, stderr = bytearray(), bytearray()
+def _read_until_exit(
+    child: subprocess.Popen[bytes], limit: TimeLimit, on_line: Callable[[str], None] | None
+) -> tuple[str, str]:
+    stdout, stderr, unfinished = bytearray(), bytearray(), b""
+    kept = _KEPT_BYTES_OF_A_LOG if on_line else _KEPT_BYTES
     with selectors.DefaultSelector() as selector:
-        selector.register(child.stdout, selectors.EVENT_READ, stdout)
-        selector.register(child.stderr, selectors.EVENT_READ, stderr)
+        for pipe, content in ((child.stdout, stdout), (child.stderr, stderr)):
+            if pipe:
+                selector.register(pipe, selectors.EVENT_READ, content)
         while selector.get_map() and not limit.is_over():
             exited = child.poll() is not None
             if exited:
                 # Something that it left running may hold the pipes open.
-                _kill_group(child)
+                _signal_group(child, signal.SIGKILL)
             ready = selector.select(_POLL_SECONDS)
             if exited and not ready:
                 break
@@ -192,16 +235,20 @@ def _read_until_exit(child: subprocess.Popen[bytes], limit: TimeLimit) -> tuple[
                 if not chunk:
                     selector.unregister(key.fileobj)
                 key.data.extend(chunk)
-                del key.data[_KEPT_BYTES:-_KEPT_BYTES]
+                del key.data[kept:-kept]
+                if on_line:
+                    *lines, unfinished = (unfinished[-_KEPT_BYTES:] + chunk).split(b"\n")
+                    for line in lines:
+                        on_line(line.decode(errors="replace"))
     while child.poll() is None and not limit.is_over():
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(_POLL_SECONDS)
     return stdout.decode(errors="replace"), stderr.decode(errors="replace")
 
 
-def _kill_group(child: subprocess.Popen[bytes]) -> None:
+def _signal_group(child: subprocess.Popen[bytes], number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL)
+        os.killpg(child.pid, number)
 
 
 def _describe_status(status: int) -> str | None:

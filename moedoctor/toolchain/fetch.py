@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import sys
@@ -14,15 +15,17 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from moedoctor.actions import ByHand
+from moedoctor.catalog.compatibility import FETCHABLE, toolkit_to_fetch
 from moedoctor.findings import Finding, Fix
-from moedoctor.kernels.runner import run_logged
 from moedoctor.probes.machine.driver import Driver
+from moedoctor.probes.machine.host import find_conda
 from moedoctor.store import arch_capability
+from moedoctor.system.process import run_logged
 from moedoctor.system.workspace import Workspace
-from moedoctor.toolchain.failure import BuildFailed, diagnose
+from moedoctor.toolchain.failure import BuildFailed, disk_full
 
 _COMPLETE = ".complete"
-_CUDA_12_MINORS = (0, 1, 2, 4, 6, 8, 9)
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,10 @@ def pick_compiler() -> Download:
     return Download("", "conda", (f"gxx_{_conda_platform()}=11", f"sysroot_{_conda_platform()}=2.17"), gcc=11)
 
 
-def pick_for_torch(torch_cuda: Version) -> Download:
-    """A toolkit of torch's major version, and as near to its minor version as is on offer."""
-    if torch_cuda.major == 12:
-        return _from_conda(f"12.{max(minor for minor in _CUDA_12_MINORS if minor <= torch_cuda.minor)}")
-    if torch_cuda.major == 13:
-        return _cuda_13(at_least_13_2=torch_cuda.minor >= 2)
+def pick_for_torch(torch_cuda: Version, gpus: Sequence[int] = ()) -> Download:
+    """A toolkit of torch's major version that knows these GPUs, as near to torch's minor version as is on offer."""
+    if download := _download(torch_cuda, gpus):
+        return download
     summary = f"torch has CUDA {torch_cuda}, and only CUDA 12 and 13 can be fetched"
     fix = Fix(f"Install a CUDA {torch_cuda.major} toolkit, and name it with --cuda-home.")
     raise BuildFailed(Finding("toolkit.fetch-failed", "error", summary, fixes=(fix,)))
@@ -76,18 +77,17 @@ def pick(driver: Driver, torch_cuda: Version | None, archs: Sequence[str], *, ha
         summary = f"Driver {driver.version} supports CUDA up to {driver.cuda}, and the kernels need 12.0 or later"
         raise BuildFailed(Finding("driver.too-old", "error", summary, fixes=(Fix("Install driver 525 or later."),)))
     limit = driver.cuda or (torch_cuda if has_conda else None)
-    if limit is None or limit.major >= 13:
-        return _cuda_13()
-    if max(map(arch_capability, archs)) >= (10, 0):
-        limit = Version("12.9")
+    gpus = [10 * major + minor for major, minor in map(arch_capability, archs)]
     # A minor version no newer than the driver's, so that the driver can load its PTX too.
-    return _from_conda(f"12.{max(minor for minor in _CUDA_12_MINORS if (12, minor) <= max(limit.release, (12, 0)))}")
+    download = _download(max(limit, Version("12.0")) if limit and limit.major < 13 else Version("13.0"), gpus)
+    assert download
+    return download
 
 
-def _cuda_13(*, at_least_13_2: bool = False) -> Download:
-    # The headers of earlier releases clash with glibc 2.42.
-    new_glibc = Version(platform.libc_ver()[1] or "0") >= Version("2.42")
-    return _from_pypi("13.2.1" if at_least_13_2 or new_glibc else "13.0.3")
+def _download(cuda: Version, gpus: Sequence[int]) -> Download | None:
+    if not (toolkit := toolkit_to_fetch(cuda, gpus, Version(platform.libc_ver()[1] or "0"))):
+        return None
+    return (_from_conda if toolkit.major == 12 else _from_pypi)(FETCHABLE[str(toolkit)])
 
 
 def _conda_platform() -> str:
@@ -104,11 +104,6 @@ def _from_conda(release: str) -> Download:
     sysroot = f"sysroot_{_conda_platform()}"
     packages = (f"cuda-version={release}", f"cuda-nvcc={release}", "cuda-cudart-dev", "cuda-cccl", f"{sysroot}=2.17")
     return Download(release, "conda", packages)
-
-
-def find_conda() -> str | None:
-    names = ("micromamba", os.environ.get("MAMBA_EXE"), "mamba", "conda", os.environ.get("CONDA_EXE"))
-    return next(filter(None, map(shutil.which, filter(None, names))), None)
 
 
 def fetch(download: Download, workspace: Workspace, on_start: Callable[[], None] = lambda: None) -> Path:
@@ -132,10 +127,14 @@ def fetch(download: Download, workspace: Workspace, on_start: Callable[[], None]
         log = run_logged(command, scratch, {k: v for k, v in os.environ.items() if k not in foreign} | own)
         if not log.ok:
             fix = Fix("Check the network and the installer's settings, or name a toolkit with --cuda-home.")
-            found = diagnose(log.text, Finding("toolkit.fetch-failed", "error", "", fixes=(fix,)))
-            evidence = (shlex.join(command), *found.evidence, workspace.keep_log(log.text))
+            lines = log.output.strip().splitlines()
+            errors = [line for line in lines if re.match(r"(?i)\s*(error|critical)", line)]
+            quoted = (line[:500] for line in errors[:2] or lines[-3:])
+            evidence = (shlex.join(command), *quoted, workspace.keep_log(log.output))
+            if re.search("No space left on device|Disk quota exceeded", log.output):
+                raise BuildFailed(disk_full(workspace.home, *evidence))
             summary = f"{download} could not be fetched"
-            raise BuildFailed(Finding(found.id, "error", summary, evidence, found.fixes))
+            raise BuildFailed(Finding("toolkit.fetch-failed", "error", summary, evidence, (fix,)))
         workspace.write(folder / _COMPLETE, "\n".join((*download.packages, "")).encode())
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
@@ -149,7 +148,7 @@ def _pip_command(download: Download, folder: Path) -> list[str]:
         return [sys.executable, "-m", "pip", "install", "--no-user", "--no-input", "--no-compile", *options]
     if uv := shutil.which("uv"):
         return [uv, "pip", "install", "--python", sys.executable, *options]
-    fix = Fix("Add pip to this environment.", shlex.join([sys.executable, "-m", "ensurepip"]))
+    fix = Fix("Add pip to this environment.", ByHand.run(sys.executable, "-m", "ensurepip"))
     raise BuildFailed(Finding("toolkit.fetch-failed", "error", "Fetching needs pip or uv", fixes=(fix,)))
 
 

@@ -5,24 +5,23 @@ It includes none of torch's headers, which would take a minute.
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import json
 import os
 import re
 import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from moedoctor import store
+from moedoctor.findings import Finding
 from moedoctor.probes.children import ask
 from moedoctor.probes.machine.python import Python
 from moedoctor.probes.machine.search_paths import cuda_dirs, split_flags
 from moedoctor.probes.machine.torch_tools import ExtensionTools
+from moedoctor.system.cache import CacheEntry
 from moedoctor.system.elf import BadElf, read_symbols
 from moedoctor.system.files import matching, real
 from moedoctor.system.process import TRIAL_TIMEOUT, Outcome, run, threads
@@ -87,6 +86,8 @@ class ExtensionTrial:
     """Of the step that failed."""
     timed_out: bool = False
     cached: bool = False
+    named_cause: Finding | None = None
+    """After a failure: what `explain` makes of the output, if it knows that error."""
     cure: Mapping[str, str | None] | None = None
     """After a failure: the variables with which it passed, None standing for unset. Empty if nothing that was tried
     helped, and None if nothing was tried."""
@@ -109,9 +110,8 @@ def try_extension(
     with_cuda = "nvcc" in steps
     variables = {name: value for name, value in env.items() if _KEYED_VARIABLES.search(name)}
     identity = [_KERNEL, _HOST, commands, variables, real(python.executable), preloaded, repr(tools)]
-    key = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
-    record = store.home() / "cache" / f"moecore-check-{key[:32]}"
-    if _still_holds(record):
+    entry = CacheEntry(store.home(), identity)
+    if entry.get():
         return ExtensionTrial(standard, with_cuda, commands, cached=True)
 
     try:
@@ -125,7 +125,7 @@ def try_extension(
                 output = (outcome.output.strip() or outcome.describe()).replace(f"{folder}/", "")[:_KEPT_OUTPUT]
                 output = outcome.describe() if outcome.timed_out else output
                 return ExtensionTrial(standard, with_cuda, commands, step, output, outcome.timed_out)
-            _remember(record, [*_headers_read(folder), *_programs(steps, tools, env), *libraries])
+            entry.put(b"passed", [*_headers_read(folder), *_programs(steps, tools, env), *libraries])
     except OSError as error:
         return ExtensionTrial(standard, with_cuda, commands, "c++", f"error: {error}")
     return ExtensionTrial(standard, with_cuda, commands)
@@ -232,25 +232,3 @@ def _programs(steps: Mapping[str, list[str]], tools: ExtensionTools, env: Mappin
         paths += matching(toolkit.root, "bin/nvcc*", "bin/ptxas", "bin/cudafe++", "bin/fatbinary", "nvvm/*/*")
         paths += [path for folder in toolkit.lib_dirs for path in matching(folder, "libcudart*")]
     return paths + [Path(shutil.which(name, path=env.get("PATH")) or name) for name in names if name]
-
-
-def _stamp(path: str | Path) -> list[int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def _still_holds(record: Path) -> bool:
-    try:
-        return all(_stamp(path) == stamp for path, stamp in json.loads(record.read_bytes()).items())
-    except (OSError, ValueError, AttributeError):
-        return False
-
-
-def _remember(record: Path, inputs: Iterable[Path]) -> None:
-    """A store that cannot be written costs only time here, and is reported with the other folders."""
-    with contextlib.suppress(OSError):
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps({str(path): _stamp(path) for path in inputs}))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from moedoctor.catalog.judge import Setup, judge
 from moedoctor.probes.machine.compiler import Compiler
 from moedoctor.probes.machine.python import Python
 from moedoctor.probes.machine.search_paths import split_flags
@@ -16,7 +17,7 @@ from moedoctor.system.files import is_executable, real
 from moedoctor.system.process import TRIAL_TIMEOUT
 from moedoctor.toolchain.trial import ExtensionTrial
 
-Change = Mapping[str, str | None]
+Variables = Mapping[str, str | None]
 """New values of variables; None unsets one."""
 
 SYSTEM_HEADERS = "CPLUS_INCLUDE_PATH"
@@ -48,13 +49,13 @@ def is_plain_failure(failed: ExtensionTrial, python: Python, tools: ExtensionToo
     return bool(_PLAIN.search(failed.output))
 
 
-def find_cure(
+def find_passing_variables(
     failed: ExtensionTrial,
     passes: Callable[[Mapping[str, str]], bool],
     tools: ExtensionTools,
     compilers: Sequence[Compiler],
     env: Mapping[str, str],
-) -> Change | None:
+) -> Variables | None:
     """Empty if no change helps; None if the time ran out first."""
     deadline = time.monotonic() + TRIAL_TIMEOUT
     for change in _changes(failed, tools, compilers, env):
@@ -67,7 +68,7 @@ def find_cure(
 
 def _changes(
     failed: ExtensionTrial, tools: ExtensionTools, compilers: Sequence[Compiler], env: Mapping[str, str]
-) -> Iterator[Change]:
+) -> Iterator[Variables]:
     """The likeliest first, and among those the smallest."""
     if "exception specification is incompatible" in failed.output and tools.toolkit:
         folders = [*map(str, tools.toolkit.include_dirs[:1]), *filter(None, [env.get(SYSTEM_HEADERS)])]
@@ -96,7 +97,7 @@ def _without_what_is_named(name: str, value: str, output: str) -> str | None:
     return None if kept == parts else (":" if is_list else " ").join(kept)
 
 
-def _without_first_binutils(env: Mapping[str, str]) -> Iterator[Change]:
+def _without_first_binutils(env: Mapping[str, str]) -> Iterator[Variables]:
     """gcc takes `as` and `ld` from PATH, where those of conda, Homebrew or a cross compiler may come first."""
     folders = env.get("PATH", "").split(":")
     intruders = []
@@ -109,13 +110,13 @@ def _without_first_binutils(env: Mapping[str, str]) -> Iterator[Change]:
 
 
 def _other_compilers(tools: ExtensionTools, compilers: Sequence[Compiler], env: Mapping[str, str]) -> list[Compiler]:
-    limits = {"gcc": tools.toolkit.max_gcc, "clang": tools.toolkit.max_clang} if tools.toolkit else {}
+    limits = (tools.toolkit.max_gcc, tools.toolkit.max_clang) if tools.toolkit else (None, None)
     is_named = any(name in env for name in ("CC", "CXX", "NVCC_CCBIN")) or tools.nvcc_host.variable
     taken = tools.cxx.compiler.path
     return [
         each
         for each in compilers
         if each.path and each.version and each.family != "other"
-        if each.version.major <= (limits.get(each.family) or each.version.major)
+        if not judge(Setup(compiler=each.for_judge, newest_compilers=limits))
         if not (taken and real(each.path) == real(taken)) or (is_named and str(each.path) != env.get("CXX"))
     ]

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 import moedoctor
-from moedoctor.kernels.build import Reporter, Request, build_kernels
+from moedoctor.kernels.build import Request, build_kernels
 from moedoctor.probes.machine.driver import Driver
 from moedoctor.probes.machine.toolkit import find_toolkits
+from moedoctor.system.progress import Reporter
 
 SOURCES = {
     "common/answer.cuh": "#define ANSWER 42\n",

@@ -30,6 +30,8 @@ class OldBuild:
     ptx_isa: tuple[int, int] | None = None
     undefined_torch: tuple[Undefined, ...] = ()
     older_than_torch: bool = False
+    generated: tuple[Path, ...] = ()
+    """Its objects and libraries, which are all that a fix may delete."""
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,14 @@ def probe_jit_cache(python: Python, loader: Loader, env: Mapping[str, str] = os.
     root = jit_root(python, env)
     locks = matching(root, "*/lock")
     held = set(_open_files()) if locks else set()
-    builds = (inspect_build(folder, matching(folder, "*.so"), python, loader) for folder in matching(root, "*"))
+    builds = (inspect_build(folder, matching(folder, "*.so", "*.o"), python, loader) for folder in matching(root, "*"))
     return JitCache(root, tuple(filter(None, builds)), tuple(lock for lock in locks if str(real(lock)) not in held))
 
 
 def inspect_build(folder: Path, products: Sequence[Path], python: Python, loader: Loader) -> OldBuild | None:
     """What the objects and libraries `products` in `folder` were made with. None if there are none."""
-    products = [path for path in products if os.path.isfile(path)][:_MOST_FILES]
-    if not products:
+    generated = tuple(filter(os.path.isfile, products))
+    if not (products := generated[:_MOST_FILES]):
         return None
     recipe = "\n".join(map(read_text, matching(folder, "build.ninja", "temp*/build.ninja")))
     torch = re.search(r"(?:-I|-isystem )'?(/(?:(?! -)[^'\n])*?/torch)/include\b", recipe)
@@ -85,6 +87,7 @@ def inspect_build(folder: Path, products: Sequence[Path], python: Python, loader
     made = min(map(os.path.getmtime, products))
     return OldBuild(
         folder=folder,
+        generated=generated,
         torch=real(torch[1]) if torch else None,
         nvcc=real(nvcc[1].strip()) if nvcc else None,
         other_torch=bool(torch and python.torch and real(torch[1]) != real(python.torch.path)),

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 import re
@@ -34,6 +35,12 @@ class Library:
     problem: str | None = None
     """Why `path` does not load, or why a file of this name was passed over."""
     lacks_versions: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> Path:
+        """The entry of a search path that leads to it."""
+        assert self.path
+        return self.path.parents[2] if self.path.parent.parent.name == "glibc-hwcaps" else self.path.parent
 
     @property
     def is_stub(self) -> bool:
@@ -144,15 +151,27 @@ class Loader:
         if "/" in name:
             yield _expand(name, needer), "its path"
             return
-        if not needer.runpath:
-            yield from ((folder / name, "RPATH") for folder in rpath)
-        if listed := self._env.get("LD_LIBRARY_PATH"):
-            yield from ((Path(entry, name).absolute(), "LD_LIBRARY_PATH") for entry in re.split("[:;]", listed))
-        yield from ((_expand(entry, needer) / name, "RUNPATH") for entry in needer.runpath)
-        yield from ((path, "ld.so.cache") for cached, path in self._cache if cached == name)
+        listed = self._env.get("LD_LIBRARY_PATH")
+        program = self._try_read(self._program) if self._program else None
         triplet = f"{platform.machine()}-linux-gnu"
-        for folder in (f"lib/{triplet}", "lib64", "lib"):
-            yield from ((Path(root, folder, name), "a default folder") for root in ("/", "/usr"))
+        searched = {
+            "RPATH": [] if needer.runpath else rpath,
+            "LD_LIBRARY_PATH": [_expand(entry, program or needer) for entry in re.split("[:;]", listed)]
+            if listed
+            else [],
+            "RUNPATH": [_expand(entry, needer) for entry in needer.runpath],
+            "ld.so.cache": [],
+            "a default folder": [
+                Path(root, each) for each in (f"lib/{triplet}", "lib64", "lib") for root in ("/", "/usr")
+            ],
+        }
+        for found_by, folders in searched.items():
+            if found_by == "ld.so.cache":
+                yield from ((path, found_by) for cached, path in self._cache if cached == name)
+            for folder in folders:
+                if os.path.isdir(folder / "glibc-hwcaps"):
+                    yield from ((folder / "glibc-hwcaps" / level / name, found_by) for level in _hwcaps_levels())
+                yield folder / name, found_by
 
     @cached_property
     def _cache(self) -> list[tuple[str, Path]]:
@@ -181,4 +200,27 @@ def _rpath(elf: Elf) -> list[Path]:
 
 
 def _expand(entry: str, elf: Elf) -> Path:
-    return Path(re.sub(r"\$ORIGIN\b|\$\{ORIGIN\}", lambda _: str(elf.path.absolute().parent), entry)).absolute()
+    def value(token: re.Match[str]) -> str:
+        name = token[1] or token[2]
+        return str(elf.path.absolute().parent) if name == "ORIGIN" else _ask_loader(name)
+
+    return Path(re.sub(r"\$(ORIGIN|LIB|PLATFORM)\b|\$\{(ORIGIN|LIB|PLATFORM)\}", value, entry)).absolute()
+
+
+def _ask_loader(token: str) -> str:
+    """What $LIB or $PLATFORM stands for. Each distribution builds its loader with values of its own."""
+    key, default = ("dl_dst_lib", "lib64") if token == "LIB" else ("dl_platform", platform.machine())
+    found = re.search(rf'(?m)^{key}="(.*)"', _loader_says("--list-diagnostics"))
+    return found[1] if found else default
+
+
+def _hwcaps_levels() -> list[str]:
+    """The folders below glibc-hwcaps that this processor can use, best first. glibc before 2.33 has none."""
+    section = _loader_says("--help").partition("glibc-hwcaps directories")[2].partition("\n\n")[0]
+    return re.findall(r"(?m)^ +(\S+) \(supported, searched\)", section)
+
+
+@functools.cache
+def _loader_says(option: str) -> str:
+    programs = matching("/", "lib64/ld-linux-*.so.[0-9]", "lib/ld-linux-*.so.[0-9]")
+    return run([programs[0], option]).stdout if programs else ""

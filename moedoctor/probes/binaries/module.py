@@ -62,6 +62,12 @@ class Module:
     """Libraries of its own that the loader does not find, where its code loads libraries by their paths."""
     abi_flags: tuple[Use, ...] = ()
     """Where it has the wrong string ABI: the flags in the sources that it was built from."""
+    old_objects: tuple[Path, ...] = ()
+    """What setuptools compiled in the folder that it was built from, and would reuse."""
+
+    @property
+    def distribution(self) -> Distribution | None:
+        return self.copies[0].distribution if self.copies else None
 
     @property
     def package(self) -> str:
@@ -103,6 +109,7 @@ def probe_module(
         binaries = with_other_undefined(binaries, loader)
     libraries = [library for binary in binaries for library in binary.libraries]
     nvrtc = next((each.path for each in libraries if each.path and each.name.startswith("libnvrtc.")), None)
+    source = _source(copies)
     return Module(
         name=name,
         asked=asked,
@@ -116,6 +123,7 @@ def probe_module(
         is_empty=bool(copies) and not unreadable and _is_empty(copies[0].copy.path),
         has_entry=bool(copies and known_entry(name, copies[0].copy.path)),
         lost_source=None if copies else lost_source(package, python.sys_path),
+        old_objects=tuple(matching(source, "build/temp.*/**/*.o", "build/lib.*/**/*.so")) if source else (),
         self_loaded=_self_loaded(copies[0].copy.path, binaries) if copies else (),
         abi_flags=_abi_flags(_source(copies), binaries),
     )

@@ -20,6 +20,10 @@ def main(*names: str) -> dict[str, Any]:
         "include_dirs": [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")],
         "lib_dirs": [sysconfig.get_config_var("LIBDIR")],
         "user_site": site.USER_SITE if site.USER_SITE in sys.path else None,
+        "site_dirs": [sysconfig.get_path(name) for name in ("purelib", "platlib", "scripts")],
+        "has_pip": any(os.path.isfile(os.path.join(entry, "pip", "__main__.py")) for entry in sys.path),
+        "is_system": sys.prefix == sys.base_prefix
+        and os.path.exists(sysconfig.get_path("stdlib") + "/EXTERNALLY-MANAGED"),
         "abi_flags": getattr(sys, "abiflags", ""),
         "extension_suffixes": EXTENSION_SUFFIXES,
         "copies": {name: find_copies(name) for name in names},

@@ -12,6 +12,7 @@ from typing import Literal
 
 from packaging.version import Version
 
+from moedoctor.catalog.judge import HostCompiler
 from moedoctor.system.files import is_executable, matching, path_folders, real
 from moedoctor.system.process import run, threads
 
@@ -51,6 +52,10 @@ class Compiler:
     def is_condas(self) -> bool:
         """These bring C headers of their own, and do not search the system's."""
         return self.path is not None and "-conda" in real(self.path).name
+
+    @property
+    def for_judge(self) -> HostCompiler | None:
+        return HostCompiler(self.family, self.version) if self.version else None
 
     def __str__(self) -> str:
         kind = Path(self.name).name if self.family == "other" else self.family

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from moedoctor.catalog.releases import GCC_FOR_SYMBOL_VERSION
+from moedoctor.catalog.compatibility import GCC_FOR_SYMBOL_VERSION
 from moedoctor.probes.binaries.loader import Library, Loader
 from moedoctor.probes.machine.python import Python
 from moedoctor.probes.machine.search_paths import TORCH_CUDA_HEADERS, Found, SearchPaths, wheel_roots

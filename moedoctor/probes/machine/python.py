@@ -7,13 +7,16 @@ import mmap
 import os
 import platform
 import re
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from moedoctor.actions import Installer
 from moedoctor.probes.children import ask
 from moedoctor.probes.machine.cpp_extension import CppExtension, read_cpp_extension
 from moedoctor.probes.machine.toolkit import Nvrtc, find_nvrtc
@@ -54,6 +57,8 @@ class Torch:
     """The exact releases that it requires, as in "nvidia-nccl-cu13==2.30.7"."""
     other_records: tuple[Path, ...] = ()
     """The metadata of other releases, left beside its own."""
+    conda_build: str | None = None
+    """If conda installed it, that package, as in "pytorch=2.5.1=cuda126_mkl_py312"."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,9 @@ class Python:
     """One from before setuptools 49.4, whose versions cannot tell their major number."""
     multiarch_headers: Path | None = None
     """Debian's Python.h includes <x86_64-linux-gnu/python3.X/pyconfig.h>, which conda's compilers do not find."""
+    installer: Installer = field(default_factory=Installer)
+    site_dirs: tuple[Path, ...] = ()
+    """Where the installer puts packages and their programs."""
 
     def torch_variable(self, name: str, env: Mapping[str, str]) -> str | None:
         """None too where this torch is too old to read it."""
@@ -134,6 +142,8 @@ def probe_python(
         conda_prefix=Path(answer["conda_prefix"]) if answer["conda_prefix"] else None,
         old_pkg_resources=_old_pkg_resources(sys_path),
         multiarch_headers=_multiarch_headers(include_dirs),
+        installer=_installer(answer),
+        site_dirs=tuple(dict.fromkeys(map(Path, answer["site_dirs"]))),
         abi_flags=answer["abi_flags"],
         extension_suffixes=tuple(answer["extension_suffixes"]),
     )
@@ -163,6 +173,7 @@ def read_torch(package: Path, sys_path: Sequence[Path] = ()) -> Torch:
         suffixes=tuple(path.name.removeprefix("_C") for path in matching(package, "_C.*so")),
         pins=tuple(map("".join, re.findall(r"(?m)^Requires-Dist: *([\w.-]+) *\(?(==[\w.]+)", metadata))),
         other_records=other_records,
+        conda_build=conda_build(package.parent, "pytorch"),
     )
 
 
@@ -180,6 +191,24 @@ def first_entries(python: Python) -> list[str]:
     """Children leave the working directory off their path, but it may hold a copy that wins."""
     sources = {copy.source for copies in python.copies.values() for copy in copies[:1]}
     return [""] if "working directory" in sources else []
+
+
+def conda_build(site: Path, name: str) -> str | None:
+    """The exact conda package of this name in the environment that holds `site`, as "name=version=build"."""
+    records = (
+        path.stem.rsplit("-", 2) for root in site.parents[2:3] for path in matching(root, f"conda-meta/{name}-*")
+    )
+    return next(("=".join(parts) for parts in records if parts[0] == name), None)
+
+
+def _installer(answer: Mapping[str, Any]) -> Installer:
+    """uv where it made the environment or pip is absent; else the environment's pip; else the one beside moedoctor."""
+    python, uv = answer["executable"], shutil.which("uv")
+    made_by_uv = re.search(r"(?m)^uv *=", read_text(Path(answer["prefix"], "pyvenv.cfg")))
+    if uv and (made_by_uv or not answer["has_pip"]):
+        return Installer(python, uv, answer["is_system"])
+    beside = shutil.which("pip", path=os.path.dirname(sys.executable))
+    return Installer(python, None if answer["has_pip"] else beside or "pip", answer["is_system"])
 
 
 def _records(site: Path, version: Version | None) -> tuple[tuple[Path, ...], tuple[Path, ...]]:

@@ -64,6 +64,29 @@ class Toolkit:
     nvvm_version: Version | None = None
     """Of the wheel that brings cicc. nvcc's own wheel does not pin it."""
 
+    @property
+    def defect(self) -> tuple[str, str, str] | None:
+        """The finding id, summary and evidence of what is wrong within the toolkit."""
+        if not (version := self.version):
+            return "probe.failed", f"{self.nvcc} does not tell its version", self.problem or ""
+        if not self.runtime_version:
+            searched = ", ".join(map(str, self.include_dirs or [self.root / "include"]))
+            summary = f"The toolkit at {self.root} has nvcc, but not the CUDA runtime's headers"
+            return "toolkit.headers-missing", summary, f"No cuda_runtime_api.h in {searched}."
+        if self.runtime_version.major != version.major:
+            other = f"the runtime's headers are {self.runtime_version}"
+        elif self.nvvm_version and self.nvvm_version.release > version.release[:2]:
+            other = f"its ptxas refuses the PTX of nvidia-nvvm {self.nvvm_version}"
+        # Debian's and conda's old layouts share their library folder with other packages.
+        elif self.nvrtc and self.nvrtc.version.major != version.major and self.layout in ("nvidia", "wheel"):
+            other = f"{self.nvrtc.path} is {self.nvrtc.version}"
+        elif self.cudart_major not in (None, version.major):
+            other = f"its libcudart.so is from CUDA {self.cudart_major}"
+        else:
+            return None
+        summary = f"The toolkit at {self.root} mixes CUDA versions"
+        return "toolkit.inconsistent", summary, f"nvcc is {version}, and {other}."
+
     def header(self, name: str) -> Path | None:
         return _first_file(self.include_dirs, name)
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
 
+from moedoctor.actions import ByHand
 from moedoctor.cli import main, output
 from moedoctor.findings import Finding, Fix
 
@@ -28,7 +29,7 @@ def test_markup_and_escape_codes_are_shown_as_text(capsys):
 
 def test_a_long_command_stays_on_one_line(capsys):
     command = "export A=" + "'a b'" * 100
-    output.print_findings([Finding("a.b", "info", "x", fixes=(Fix("Do it.", command),))])
+    output.print_findings([Finding("a.b", "info", "x", fixes=(Fix("Do it.", ByHand(command)),))])
     assert capsys.readouterr().out.splitlines()[-1].strip() == command
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from moedoctor.facts import Facts, Host
-from moedoctor.kernels.survey import Kernels, StoredBuild
+from moedoctor.facts import Facts, Kernels, StoredBuild
+from moedoctor.findings import Finding
+from moedoctor.logs.failure import name_cause
 from moedoctor.probes.binaries.binary import Binary
 from moedoctor.probes.binaries.loader import Library
 from moedoctor.probes.binaries.module import Installed, Module
@@ -16,6 +17,7 @@ from moedoctor.probes.machine.compiler import Compiler
 from moedoctor.probes.machine.cpp_extension import CppExtension
 from moedoctor.probes.machine.cuda_libraries import Part, Runtime
 from moedoctor.probes.machine.driver import Driver, Gpu
+from moedoctor.probes.machine.host import Host
 from moedoctor.probes.machine.python import Copy, Python, Torch, TorchImport
 from moedoctor.probes.machine.resources import Folder, Ninja, Resources
 from moedoctor.probes.machine.search_paths import Found
@@ -53,6 +55,7 @@ def copies(*sources):
     return tuple(Copy(Path(f"/{number}/package"), source, Version("2.6")) for number, source in enumerate(sources))
 
 
+UNKNOWN = Finding("toolchain.trial-failed", "error", "")
 PASSED = ExtensionTrial(17, True)
 STRICT_TORCH = replace(torch(), cpp_extension=CppExtension(Path(), refused_compilers=(("gcc", "12.4", "14.0"),)))
 NO_DRIVER = Driver(nvml_status=12, nvml_message="Not Found")
@@ -88,7 +91,7 @@ def machine(**changes):
 
 
 def failed(output):
-    return ExtensionTrial(17, True, (), "nvcc", output)
+    return ExtensionTrial(17, True, (), "nvcc", output, named_cause=name_cause(output, UNKNOWN))
 
 
 def nccl(version):
@@ -267,12 +270,12 @@ def test_the_compiler_to_download_suits_the_libstdcxx_too(changes, major):
 
 def test_a_clang_that_torch_takes_for_gcc_is_kept():
     clang = Compiler("/llvm/clang++", Path("/llvm/clang++"), "clang", Version("17.0"))
-    assert first_command(cxx=clang, torch=STRICT_TORCH).endswith("export CXX=clang++")
+    assert first_command(cxx=clang, torch=STRICT_TORCH).endswith(" CXX=clang++")
     assert not diagnose(machine(cxx=replace(clang, name="clang++"), torch=STRICT_TORCH))
 
 
 def test_the_torch_offered_runs_on_the_driver():
-    assert first_command(torch=torch("2.11.0", "13.0"), toolkit=None).endswith("/whl/cu126")
+    assert first_command(torch=torch("2.11.0", "13.0"), toolkit=None).endswith("/whl/cu126 torch==2.11.0")
 
 
 def test_a_path_in_a_command_stays_a_path():

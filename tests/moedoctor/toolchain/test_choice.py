@@ -8,7 +8,7 @@ from moedoctor.probes.machine.compiler import Compiler
 from moedoctor.probes.machine.driver import Driver
 from moedoctor.probes.machine.toolkit import Toolkit
 from moedoctor.toolchain import choice
-from moedoctor.toolchain.choice import Wishes, choose
+from moedoctor.toolchain.choice import Preferences, choose
 from moedoctor.toolchain.failure import BuildFailed
 
 
@@ -51,7 +51,7 @@ def machine(monkeypatch, tmp_path):
 )
 def test_the_driver_or_else_torch_decides(machine, cudas, driver, torch, chosen, warnings):
     machine(cudas)
-    result = choose(Wishes(torch_cuda=torch and Version(torch)), Driver("1", driver and Version(driver)), passes)
+    result = choose(Preferences(torch_cuda=torch and Version(torch)), Driver("1", driver and Version(driver)), passes)
     assert str(result.toolchain.cuda_version) == chosen
     assert ids(result.findings) == [(each, "warning") for each in warnings]
 
@@ -68,21 +68,21 @@ def test_the_driver_or_else_torch_decides(machine, cudas, driver, torch, chosen,
 def test_no_pair_works(machine, cudas, gccs, cause):
     machine(cudas, gccs)
     with pytest.raises(BuildFailed) as failure:
-        choose(Wishes(), Driver("550", Version("12.4")), passes)
+        choose(Preferences(), Driver("550", Version("12.4")), passes)
     assert ids(failure.value.findings) == [(cause, "error")]
 
 
 def test_the_trial_outranks_the_versions(machine):
     machine(["12.4"], ["14.1", "13.2", "11.4"])
     bug = Finding("compiler.known-bug", "error", "a bug")
-    result = choose(Wishes(), Driver(), lambda toolchain: bug if toolchain.cxx_version.major == 13 else None)
+    result = choose(Preferences(), Driver(), lambda toolchain: bug if toolchain.cxx_version.major == 13 else None)
     assert str(result.toolchain.cxx_version) == "11.4"
     assert "gcc 14.1 is too new" in result.reason
 
 
 def test_a_replay_takes_the_recorded_versions(machine):
     machine(["13.0", "12.4"], ["13.2", "11.4"])
-    toolchain = choose(Wishes(versions=("12.4", "gcc 11.4")), Driver(), passes).toolchain
+    toolchain = choose(Preferences(versions=("12.4", "gcc 11.4")), Driver(), passes).toolchain
     assert (str(toolchain.cuda_version), str(toolchain.cxx_version)) == ("12.4", "11.4")
 
 

@@ -18,7 +18,7 @@ from moedoctor.toolchain.failure import BuildFailed
         ("13.1", "12.8", "sm_90", True, "2.36", ("13.0.3", "pypi")),
         ("12.4", "13.0", "sm_90", False, "2.36", ("12.4", "conda")),
         ("12.7", None, "sm_90", True, "2.36", ("12.6", "conda")),
-        ("12.2", None, "sm_120", True, "2.36", ("12.9", "conda")),
+        ("12.2", None, "sm_120", True, "2.36", ("12.8", "conda")),
         (None, "12.8", "sm_90", True, "2.36", ("12.8", "conda")),
         (None, "11.8", "sm_90", True, "2.36", ("12.0", "conda")),
         (None, "12.8", "sm_90", False, "2.36", ("13.0.3", "pypi")),

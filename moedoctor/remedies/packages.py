@@ -1,0 +1,94 @@
+"""Installing a Python package, building one again, and getting Python's own headers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from moedoctor.actions import ByHand, Delete, FetchDebianPackage, Install, Installer, PrependPath, Rebuild
+from moedoctor.catalog.compatibility import release
+from moedoctor.catalog.packages import DISTRIBUTIONS
+from moedoctor.facts import Facts
+from moedoctor.findings import Fix
+from moedoctor.probes.binaries.module import Module
+from moedoctor.remedies.compiler import apt_install
+from moedoctor.remedies.from_log import Values, advises
+
+_PYTHON_WITH_HEADERS = Fix("Use a Python from conda or uv, which brings its headers and needs no root.")
+
+
+def install(facts: Facts, *requirements: str, again: bool = False) -> Install:
+    """`again` replaces a package that is installed already, and leaves its dependencies alone."""
+    return Install(facts.python.installer, requirements, ("--force-reinstall", "--no-deps") if again else ())
+
+
+def install_by_import_name(facts: Facts, name: str) -> Fix:
+    """An import name need not be the package's name on the index, where anyone may have taken it."""
+    if distribution := DISTRIBUTIONS.get(name):
+        return Fix(f"Install {distribution}.", install(facts, distribution))
+    return Fix(f"Install the package that has {name} into the environment of {facts.python.executable}.")
+
+
+def rebuild_fix(facts: Facts, module: Module) -> Fix:
+    """Get a build of this module that suits the environment, by the way that it was installed."""
+    distribution, installer = module.distribution, facts.python.installer
+    summary = f"Build {module.package} again in this environment."
+    if distribution and distribution.source:
+        clean = [Delete(module.old_objects)] if module.old_objects else []
+        return Fix(summary, *clean, Rebuild(installer, str(distribution.source), distribution.editable))
+    if distribution and distribution.prebuilt:
+        summary = f"Install the release of {distribution.name} that is made for this environment."
+    if not (distribution and distribution.from_index):
+        return Fix(summary)  # The index may hold a stranger's package of this name.
+    if distribution.prebuilt:
+        return Fix(f"{summary} This takes the newest.", install(facts, distribution.name, again=True))
+    return Fix(summary, Rebuild(installer, f"{distribution.name}=={distribution.version}"))
+
+
+def after_an_edit(edit: str, rebuild: Fix) -> Fix:
+    """A rebuild that helps only once a person has changed the sources."""
+    return Fix(f"{edit} Then build it again.", *([ByHand(rebuild.command)] if rebuild.command else []))
+
+
+def install_python_headers(facts: Facts) -> tuple[Fix, ...]:
+    assert facts.python.version
+    name = f"python{release(facts.python.version)}"
+    if not any(folder.is_relative_to("/usr/include") for folder in facts.python.include_dirs):
+        return Fix("Install this Python again, with its include folder."), _PYTHON_WITH_HEADERS
+    if not facts.host.has_apt:
+        return _PYTHON_WITH_HEADERS, Fix(f"Install the system's package of headers, such as {name}-devel.")
+    with_root = Fix("Install them.", apt_install(f"lib{name}-dev", facts))
+    folder = facts.home / "headers" / name
+    paths = (PrependPath("CPATH", folder / "usr/include" / inner) for inner in ("", name))
+    unpack = Fix("Unpack them without root.", FetchDebianPackage(f"lib{name}-dev", folder), *paths)
+    return (with_root, unpack) if facts.host.user_id == 0 else (unpack, with_root)
+
+
+@advises("python.headers-missing")
+def _python_headers(values: Values) -> Iterator[Fix]:
+    yield _PYTHON_WITH_HEADERS
+    yield Fix("Install Python's headers. On Debian and Ubuntu:", apt_install(f"python{values.get('python', '3')}-dev"))
+
+
+@advises("python.dependency-missing")
+def _dependency(values: Values) -> Iterator[Fix]:
+    then = ", then build with --no-build-isolation: an isolated build does not see it" * ("isolated" in values)
+    if distribution := DISTRIBUTIONS.get(values.get("name", "").replace("cmake", "CMake")):
+        bound = f">={values['needed']}" if "needed" in values else ""
+        yield Fix(f"Install it with the same interpreter{then}.", Install(Installer(), (distribution + bound,)))
+    elif then:
+        yield Fix(f"Install that package{then}.")
+
+
+@advises("abi.cxx11-mismatch", "abi.torch-mismatch")
+def _rebuild(values: Values) -> Iterator[Fix]:
+    summary = "In the project's folder, rebuild against the installed torch, without the objects in its old build/."
+    yield Fix(summary, ByHand(Rebuild(Installer(), ".").command))
+    string = re.search(r"(cxx11)|Ss", values.get("name", ""))
+    abi = f" and C++ ABI. This one has ABI {int(bool(string[1]))}" if string else ""
+    yield Fix(f"Take a wheel made for your torch's release{abi}.")
+
+
+@advises("extension.not-built")
+def _build_it(values: Values) -> Iterator[Fix]:
+    yield Fix("Install the project again with `pip install -v --no-build-isolation`, and explain that output.")
