@@ -14,7 +14,7 @@ if tuple(int(part) for part in _torch.__version__.split(".")[:2]) < (2, 6):
 
 from moecore.activations import Activation
 from moecore.backends.cuda import backend_info
-from moecore.balancing import aux_loss, expert_load, plot_load, update_bias
+from moecore.balancing import attach_aux_loss, aux_loss, expert_load, plot_load, pool_aux_loss, update_bias
 from moecore.functional import experts
 from moecore.layer import MoE
 from moecore.routing.score import CosineScorer
@@ -26,11 +26,13 @@ __all__ = [
     "LoRA",
     "MoE",
     "QuantizedWeights",
+    "attach_aux_loss",
     "aux_loss",
     "backend_info",
     "expert_load",
     "experts",
     "plot_load",
+    "pool_aux_loss",
     "quantize",
     "update_bias",
 ]

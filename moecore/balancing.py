@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, NamedTuple
+import math
+from numbers import Real
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from moecore.layer import MoE
-from moecore.ledger import Ledger
+from moecore.ledger import compiled, total
+from moecore.precision import accumulation_dtype
+from moecore.routing.pooling import GroupPeers
+from moecore.routing.protocol import Peers
 from moecore.routing.router import Router
 
 if TYPE_CHECKING:
@@ -23,50 +28,114 @@ def _layers(model: nn.Module) -> dict[str, MoE]:
     return layers
 
 
+def _built_in_routers(layer: MoE) -> list[Router]:
+    """An adapter's wrapper holds the router further down, and PEFT's ``modules_to_save`` a copy too."""
+    return [module for module in layer.router.modules() if isinstance(module, Router)]
+
+
 def aux_loss(model: nn.Module) -> Tensor:
     """The routers' losses from the last forward pass, each times its coefficient, summed. Add it to the loss.
 
     Call it after the forward pass and before the backward pass. Until the next forward pass it gives the same value.
+    A call of a layer gets its share of the gradient only if its output is in the same backward pass.
     """
     layers = list(_layers(model).values())
-    ledgers = [layer.ledger for layer in layers]
+    accounts = [total.Account(layer.ledger, layer.training, layer.router) for layer in layers]
+    expected = any(router.has_loss for layer in layers for router in _built_in_routers(layer))
     if torch.compiler.is_compiling():
-        losses = [loss for ledger in ledgers for loss in ledger.take_compiled()]
-    elif any(ledger.has_news() for ledger in ledgers):
-        losses = [loss for layer in layers for loss in layer.ledger.collect(layer.training)]
-    else:
-        losses = [loss for ledger in ledgers for loss in ledger.collected()]
-    if not losses:
-        if not any(getattr(layer.router, "has_loss", False) for layer in layers):
-            return torch.zeros((), device=next(layers[0].parameters()).device)
-        raise RuntimeError(
-            "no MoE layer has a loss to collect. Call aux_loss after the forward pass and before the backward pass. "
-            "Under torch.compile, name the loss when you build the layer, as in MoE(..., balance_loss=0.01)"
-        )
-    total = torch.stack([loss.to(losses[-1].device) for loss in losses]).sum()
-    if total.requires_grad and not torch.compiler.is_compiling():
-        settle = functools.partial(_settle, ledgers)
-        total.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(settle))
-    return total
+        parameters = list(model.parameters())
+        # Any trained parameter makes the compiler trace the sum's backward step; a router's lets autograd.grad find it.
+        trained = [each for layer in layers for each in layer.router.parameters() if each.requires_grad]
+        trained = trained or [each for each in parameters if each.requires_grad][:1]
+        like = torch.zeros((), dtype=accumulation_dtype(parameters[-1].dtype), device=parameters[-1].device)
+        return compiled.collect(accounts, expected, like, trained)
+    collection = total.collect(accounts, expected, torch.is_grad_enabled())
+    if collection is None:
+        return torch.zeros((), device=next(layers[0].parameters()).device)
+    return total.differentiable(collection)
 
 
-def _settle(ledgers: list[Ledger]) -> None:
-    unpaid = [ledger for ledger in ledgers if not ledger.settle()]
-    if unpaid:
-        raise RuntimeError(
-            f"aux_loss gave {len(unpaid)} MoE layers no gradient. Under reentrant activation checkpointing it must "
-            "be in the same backward pass as the model's output: add the two losses, or pass use_reentrant=False"
-        )
+def attach_aux_loss(model: nn.Module, scale: float | Tensor = 1.0) -> None:
+    """From now on each layer adds its own loss's gradient, times ``scale``, in its backward pass.
+
+    This is for pipeline stages and for trainers that own the loss. ``aux_loss`` then only reports. ``scale`` is what
+    your loss is multiplied by before its backward pass, such as 1 / n for n accumulated batches. A tensor is read anew
+    in each backward pass.
+    """
+    if isinstance(scale, Tensor) and scale.numel() == 1:
+        scale = scale.detach().view(())
+    elif isinstance(scale, bool) or not isinstance(scale, Real) or not 0 <= scale < math.inf:
+        raise ValueError(f"scale must be a finite number that is not negative, or a tensor of one value, not {scale!r}")
+    for layer in _layers(model).values():
+        layer.ledger.attached, layer.ledger.wanted = scale, True
 
 
-def update_bias(model: nn.Module) -> None:
-    """Loss-free balancing: after each optimizer step, favour the experts that were chosen less since the last one."""
-    routers = [(layer, layer.router) for layer in _layers(model).values() if isinstance(layer.router, Router)]
-    balanced = [(layer, router, router.demand) for layer, router in routers if router.demand]
+def pool_aux_loss(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
+    """From now on each layer's loss in training is that of the tokens of all ranks in ``group``, by default all.
+
+    Every rank of the group calls this, and then makes the same calls of each layer in training mode.
+    """
+    layers = _layers(model)
+    if group is None and not (dist.is_available() and dist.is_initialized()):
+        return
+    if group is None:
+        _require_the_same_layers(layers, "pool_aux_loss")
+    peers = GroupPeers(group)
+    for layer in layers.values():
+        layer.pool = peers
+
+
+def update_bias(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
+    """Loss-free balancing: after each optimizer step, favour the experts that were chosen less since the last one.
+
+    The counts are summed over ``group``, by default over all ranks that hold the same layers. Each of them calls this.
+    """
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
+    balanced = [(layer, router) for layer in layers.values() for router in _built_in_routers(layer) if router.demand]
+    everyone: Peers | None = None
+    if group is not None or (dist.is_available() and dist.is_initialized()):
+        everyone = GroupPeers(group)
+        unsharded = not balanced or any(layer.peers is None and layer.pool is None for layer, _ in balanced)
+        if group is None and unsharded and not (balanced and all(router.has_replicas for _, router in balanced)):
+            _require_the_same_layers(layers, "update_bias")
+            for _, router in balanced:
+                router.has_replicas = True
     if not balanced:
         raise ValueError("no MoE layer has a bias to update; build them with bias_update_rate, such as 0.001")
-    for layer, router, demand in balanced:
-        router.update_bias(_over_ranks(layer, demand.read(reset=True)))
+
+    by_peers: dict[Peers | None, list[Any]] = {}
+    for layer, router in balanced:
+        peers = everyone if group is not None else layer.pool or layer.peers or everyone
+        by_peers.setdefault(peers, []).append(router)
+    for peers, routers in by_peers.items():
+        counts = [router.demand.read(reset=True) for router in routers]
+        if peers is not None and peers.size > 1:
+            message = torch.cat([each.to(counts[0].device) for each in counts])
+            counts = list(peers.add_up(message).split([router.num_experts for router in routers]))
+        for router, each in zip(routers, counts, strict=True):
+            router.update_bias(each)
+
+
+def _require_the_same_layers(layers: dict[str, MoE], function: str) -> None:
+    """Pipeline stages may hold layers of the same names and sizes, so the routers' values are compared too."""
+    if dist.get_world_size() == 1:
+        return
+    own = {name: [layer.num_experts, *map(_fingerprint, layer.router.parameters())] for name, layer in layers.items()}
+    theirs: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(theirs, repr(own))
+    if strangers := [rank for rank, each in enumerate(theirs) if each != theirs[0]]:
+        raise ValueError(
+            f"ranks 0 and {strangers[0]} hold different MoE layers or routers, as the stages of a pipeline do. Give "
+            f"moecore.{function} the ranks that hold copies of this rank's layers, as group="
+        )
+
+
+def _fingerprint(parameter: Tensor) -> object:
+    if (mesh := getattr(parameter, "device_mesh", None)) is not None:
+        return sorted(mesh.mesh.flatten().tolist())  # FSDP2 shares one parameter among these ranks.
+    if parameter.dim() < 2 or parameter.is_meta:
+        return None  # FSDP1 and ZeRO-3 leave each rank another flat piece.
+    return parameter.detach().flatten()[:64].tolist()
 
 
 def _over_ranks(layer: MoE, counts: Tensor) -> Tensor:

@@ -14,10 +14,11 @@ from moecore.activations import Activation, RowFunction, activate, resolve
 from moecore.arguments import check_backend
 from moecore.backends.portable import sort_slots
 from moecore.functional import Backend, experts
+from moecore.initialization import SelfInitializing
 from moecore.precision import accumulation_dtype
 
 
-class _FeedForward(nn.Module):
+class _FeedForward(SelfInitializing):
     """Two projections, with ``leading`` dimensions in front of each parameter."""
 
     def __init__(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import fields
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from moecore.activations import Activation, RowFunction
 from moecore.expert_bank import ExpertBank, ExpertList, SharedExpert, sum_by_token
 from moecore.functional import Backend
-from moecore.ledger import Ledger, Loss
+from moecore.ledger import compiled
+from moecore.ledger.book import Ledger, in_reentrant_checkpoint
 from moecore.routing.options import RouterOptions
+from moecore.routing.protocol import Peers, Routing, from_tuple
 from moecore.routing.router import Router
 from moecore.routing.score import CosineScorer
-from moecore.routing.tally import Tally
-
-if TYPE_CHECKING:
-    from moecore.parallel.layout import Layout
+from moecore.routing.tally import Tally, is_exporting
 
 
 class MoE(nn.Module):
@@ -48,10 +47,10 @@ class MoE(nn.Module):
         routing: the built-in router's keywords, which docs/routing.md describes: ``score``, ``router_bias``,
             ``jitter``, ``noise``; ``select``, ``groups``, ``top_groups``, ``bias_update_rate``, ``random_second``;
             ``renormalize``, ``scale``; ``capacity_factor``, ``eval_capacity_factor``, ``drop``; ``balance_loss``,
-            ``z_loss``, ``load_loss``, ``importance_loss``.
+            ``sequence_balance_loss``, ``z_loss``, ``load_loss``, ``importance_loss``.
     """
 
-    peers: Layout | None = None  # The ranks that share the experts, after moecore.parallel.shard_experts.
+    pool: Peers | None = None  # The ranks that moecore.pool_aux_loss named.
 
     def __init__(
         self,
@@ -108,7 +107,8 @@ class MoE(nn.Module):
             width = _size("shared_experts", shared_experts) * self.intermediate_size
             self.shared = SharedExpert(self.hidden_size, width, **built_in)
 
-        self.ledger = Ledger(wanted=options.names_a_loss or not isinstance(router, Router))
+        only_the_default = isinstance(router, Router) and router.has_loss and not options.names_a_loss
+        self.ledger = Ledger(options.names_a_loss, wanted=not only_the_default)
         self.tallies = (Tally(self.num_experts, device), Tally(self.num_experts, device)) if track_load else None
 
     def _scorer(self, scorer: str | nn.Module, device: Any, dtype: torch.dtype | None) -> nn.Module | None:
@@ -172,70 +172,74 @@ class MoE(nn.Module):
             mask = _flat_mask(mask, x)
             tokens = tokens.masked_fill(~mask.unsqueeze(1), 0)  # Padding may hold anything, NaN included.
 
-        expert_ids, weights, rows, loss = self._route(tokens, mask)
-        y = self._compute(tokens, expert_ids, weights, rows, mask)
+        routing = self._route(tokens, mask)
+        y = self._compute(tokens, routing, mask)
 
-        if loss is not None and not return_loss:
-            y = self.ledger.record(y, loss, self.training)
+        if routing.loss is None:
+            y = y if flat else y.reshape(x.shape)
+            return (y, routing.weights.new_zeros(())) if return_loss else y
+        # Only training pools the loss of experts that are not sharded, so that one rank may evaluate alone.
+        peers = self.pool if self.pool is not None and self.training else self.peers
+        loss = partial(routing.loss, peers, x.shape[-2] if x.dim() > 2 else None)
+        if not return_loss:
+            y = self._record(y, loss, x)
         y = y if flat else y.reshape(x.shape)
-        if return_loss:
-            return y, weights.new_zeros(()) if loss is None else loss()
-        return y
+        return (y, loss()) if return_loss else y
 
-    def _route(self, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, Loss | None]:
-        router = self.router
-        loss: Loss | None
-        if isinstance(router, Router):
-            routing = router(tokens, mask)
-            expert_ids, weights, rows = routing.expert_ids, routing.weights, routing.tokens
-            chosen_ids = routing.chosen_ids
-            pool = None if self.peers is None else self.peers.pool
-            loss = partial(router.loss, routing, pool) if router.has_loss else None
-        else:
-            expert_ids, weights, loss = _route_with(router, tokens, mask, self.num_experts)
-            rows, chosen_ids = None, expert_ids
+    @property
+    def peers(self) -> Peers | None:
+        """The ranks that share the experts, after ``moecore.parallel.shard_experts``."""
+        return getattr(self.experts, "sharding", None)
+
+    def _route(self, tokens: Tensor, mask: Tensor | None) -> Routing:
+        routing = self.router(tokens) if mask is None else self.router(tokens, mask)
+        if not isinstance(routing, Routing):
+            routing = from_tuple(routing, mask, self.num_experts)
         if self.tallies is not None:
-            self.tallies[0].add(chosen_ids)
-            self.tallies[1].add(expert_ids)
-        return expert_ids, weights, rows, loss
+            self.tallies[0].add(routing.expert_ids if routing.chosen_ids is None else routing.chosen_ids)
+            self.tallies[1].add(routing.expert_ids)
+        return routing
 
-    def _compute(
-        self, tokens: Tensor, expert_ids: Tensor, weights: Tensor, rows: Tensor | None, mask: Tensor | None
-    ) -> Tensor:
+    def _compute(self, tokens: Tensor, routing: Routing, mask: Tensor | None) -> Tensor:
+        expert_ids, weights, rows = routing.expert_ids, routing.weights, routing.tokens
         routed = tokens if rows is None else tokens.index_select(0, rows)
         early: list[Tensor] = []
-        if self.peers is None or (shared_expert := self.shared) is None:
+        if (shared_expert := self.shared) is None or self.peers is None:
             y = self.experts(routed, expert_ids, weights)
         else:
             y = self.experts(routed, expert_ids, weights, meanwhile=lambda: early.append(shared_expert(tokens)))
         if rows is not None:
             y = sum_by_token(y, rows, tokens.shape[0])
-        if self.shared is None:
+        if shared_expert is None:
             return y
-        shared = early[0] if early else self.shared(tokens)
+        shared = early[0] if early else shared_expert(tokens)
         return y + (shared if mask is None else shared.masked_fill(~mask.unsqueeze(1), 0))
+
+    def _record(self, y: Tensor, loss: Callable[[], Tensor], x: Tensor) -> Tensor:
+        """Enter the call that made ``y`` from ``x`` in the ledger, and return what the layer should."""
+        ledger, with_grad = self.ledger, torch.is_grad_enabled()
+        trained = [each for each in self.router.parameters() if each.requires_grad] if with_grad else ()
+        if torch.compiler.is_compiling():
+            return y if is_exporting() else compiled.record(ledger, y, loss, self.training, len(trained) > 0)
+        if with_grad:
+            return ledger.gate(y, loss(), self.training, trained, x)
+        if in_reentrant_checkpoint():
+            ledger.defer(loss(), self.training)
+        else:
+            ledger.set_aside(loss, self.training)
+        return y
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoE:
         for tally in self.tallies or ():
             tally.move(fn(tally.counts).device)
         return super()._apply(fn, recurse)
 
-
-def _route_with(
-    router: nn.Module, tokens: Tensor, mask: Tensor | None, num_experts: int
-) -> tuple[Tensor, Tensor, Loss | None]:
-    result = router(tokens) if mask is None else router(tokens, mask)
-    if not isinstance(result, (tuple, list)) or len(result) not in (2, 3):
-        raise TypeError(
-            "router must return (expert_ids, weights) or (expert_ids, weights, loss); "
-            "a module that returns logits goes in scorer="
-        )
-    expert_ids, weights = result[:2]
-    if expert_ids.is_floating_point():
-        raise TypeError(f"router must return expert_ids first and then weights, but its first is {expert_ids.dtype}")
-    empty = (expert_ids < 0) | (expert_ids >= num_experts)
-    expert_ids = expert_ids.masked_fill(empty if mask is None else empty | ~mask.unsqueeze(1), -1)
-    return expert_ids, weights, partial(torch.sum, result[2]) if len(result) == 3 else None
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        loaded = next((value for key, value in state_dict.items() if key.startswith(prefix + "experts.")), None)
+        for tally in self.tallies or ():
+            if tally.counts.is_meta and isinstance(loaded, Tensor):  # assign=True takes a layer off the meta device.
+                tally.move(loaded.device)
 
 
 def _flat_mask(mask: Tensor, x: Tensor) -> Tensor:

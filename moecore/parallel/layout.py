@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -94,21 +93,6 @@ class Layout:
             if group.size() > 1:
                 dist.all_reduce(values, group=group)
         return values
-
-    @torch.compiler.disable
-    def pool(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Each of ``sums`` over the whole mesh, in one message.
-
-        Every rank will make the same loss of them. The gradient reaches this rank's own part, times the number of
-        ranks, so that the mean over ranks is the whole batch's gradient, and the backward pass sends nothing.
-        """
-        ranks = self.ranks.numel()
-        if ranks == 1:
-            return sums
-        own = torch.cat([value.double().flatten() for value in sums.values()])
-        totals = self.add_up(own.detach().clone()) + ranks * (own - own.detach())
-        parts = zip(sums.items(), totals.split([value.numel() for value in sums.values()]), strict=True)
-        return {name: part.view_as(value).to(value.dtype) for (name, value), part in parts}
 
 
 def _dimensions(mesh: DeviceMesh, named: Mapping[str, Dimension]) -> dict[str, int]:

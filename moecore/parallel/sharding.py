@@ -88,7 +88,6 @@ def shard_experts(
         number = next(_layer_numbers[tuple(layout.ranks.flatten().tolist())])
         dispatcher = _dispatcher(layout, exchange, layer.num_experts, force_dispatch)
         bank.sharding = Sharding(layout, Identity(f"{name} (sharded layer {number})", number), dispatcher, chunks)
-        layer.peers = layout
     return model
 
 

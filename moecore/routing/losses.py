@@ -20,6 +20,24 @@ def balance(counts: Tensor, mean_probabilities: Tensor) -> Tensor:
     return (counts * mean_probabilities).sum() * counts.shape[0] / counts.sum().clamp(min=1)
 
 
+def sequence_balance(
+    chosen_ids: Tensor, probabilities: Tensor, mask: Tensor | None, length: int
+) -> tuple[Tensor, Tensor]:
+    """The sum of :func:`balance` over each run of ``length`` tokens, and how many runs are not all padding."""
+    shape = (probabilities.shape[0] // max(length, 1), length)
+    if mask is not None:
+        probabilities = probabilities.masked_fill(~mask.unsqueeze(1), 0)
+    sums_BE = probabilities.unflatten(0, shape).sum(1)
+    slots_BS = chosen_ids.unflatten(0, shape).flatten(1) + 1
+    counts_BE = slots_BS.new_zeros(shape[0], sums_BE.shape[1] + 1).scatter_add(1, slots_BS, torch.ones_like(slots_BS))[
+        :, 1:
+    ]
+    slots_B = counts_BE.sum(1)
+    tokens_B = slots_B // chosen_ids.shape[1]
+    balances_B = (counts_BE * sums_BE).sum(1) * sums_BE.shape[1] / (slots_B * tokens_B).clamp(min=1)
+    return balances_B.sum(), (slots_B > 0).sum()
+
+
 def z_sum(logits: Tensor, mask: Tensor | None = None) -> Tensor:
     return token_sum(logits.logsumexp(1, keepdim=True).square(), mask).squeeze(0)
 

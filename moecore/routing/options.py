@@ -9,12 +9,16 @@ from typing import Literal
 
 DEFAULT_BALANCE_LOSS = 0.01
 
-_CHOICES = {"score": ("softmax", "sigmoid"), "select": ("top_k", "expert_choice"), "drop": ("position", "score")}
-_LOSSES = ("balance_loss", "z_loss", "load_loss", "importance_loss")
+_CHOICES = {
+    "score": ("softmax", "sigmoid", "sqrtsoftplus"),
+    "select": ("top_k", "expert_choice"),
+    "drop": ("position", "score"),
+}
+_LOSSES = ("balance_loss", "sequence_balance_loss", "z_loss", "load_loss", "importance_loss")
 _CAPACITIES = ("capacity_factor", "eval_capacity_factor")
 _TOKEN_CHOICE_ONLY = (
     *("groups", "random_second", "bias_update_rate", "renormalize"),
-    *("balance_loss", "load_loss", "importance_loss", *_CAPACITIES),
+    *("balance_loss", "sequence_balance_loss", "load_loss", "importance_loss", *_CAPACITIES),
 )
 
 
@@ -25,7 +29,7 @@ class RouterOptions:
     router_bias: bool = False
     jitter: float = 0.0
     noise: float | Literal["learned"] = 0.0
-    score: Literal["softmax", "sigmoid"] = "softmax"
+    score: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
 
     select: Literal["top_k", "expert_choice"] = "top_k"
     groups: int | None = None
@@ -41,6 +45,7 @@ class RouterOptions:
     drop: Literal["position", "score"] = "position"
 
     balance_loss: float | None = None
+    sequence_balance_loss: float = 0.0
     z_loss: float = 0.0
     load_loss: float = 0.0
     importance_loss: float = 0.0
@@ -95,7 +100,8 @@ class RouterOptions:
         """The default applies only where nothing else balances the experts."""
         if self.balance_loss is not None:
             return self.balance_loss
-        balanced = self.load_loss or self.importance_loss or self.bias_update_rate is not None
+        other_loss = self.sequence_balance_loss or self.load_loss or self.importance_loss
+        balanced = other_loss or self.bias_update_rate is not None
         return 0.0 if balanced or self.select == "expert_choice" else DEFAULT_BALANCE_LOSS
 
     def changed(self) -> list[str]:

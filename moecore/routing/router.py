@@ -4,36 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from fractions import Fraction
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from moecore.initialization import SelfInitializing
 from moecore.precision import accumulation_dtype, parameter_dtype, without_autocast
 from moecore.routing import limit, losses, score, select
 from moecore.routing.options import RouterOptions
+from moecore.routing.pooling import pool
+from moecore.routing.protocol import Peers, Routing
 from moecore.routing.tally import Tally
 
-Sums = dict[str, Tensor]  # over tokens: all that the losses need
 
+class _Choices(NamedTuple):
+    """What a call's losses are made from."""
 
-class Routing(NamedTuple):
-    """Where each token goes, as ``moecore.experts`` takes it, and then what losses and statistics are made from."""
-
-    expert_ids: Tensor  # [T, K], in no fixed order
+    chosen_ids: Tensor  # [T, K], before any slot was dropped
     weights: Tensor  # [T, K]
-    tokens: Tensor | None  # Under expert choice the two above are [R, 1], and this gives each row's token.
-    chosen_ids: Tensor  # expert_ids before any slot was dropped
     logits: Tensor  # [T, E]
     noisy_logits: Tensor
     deviation: Tensor | None  # of learned noise
     mask: Tensor | None  # [T]
 
 
-class Router(nn.Module):
+class Router(SelfInitializing):
     """Tokens [T, H] and an optional boolean mask [T] -> :class:`Routing`."""
 
     selection_bias: Tensor | None
+    has_replicas = False  # update_bias has seen that every rank holds this router.
 
     def __init__(
         self,
@@ -79,7 +80,9 @@ class Router(nn.Module):
         with without_autocast(x):
             logits, noisy_logits, deviation = self._score(x)
             if options.select == "expert_choice":
-                chosen_ids, weights, tokens = select.expert_choice(self._squash(noisy_logits), self.top_k, mask)
+                chosen_ids, weights, tokens = select.expert_choice(
+                    score.squash(noisy_logits, options.score), self.top_k, mask
+                )
                 expert_ids = chosen_ids
             else:
                 chosen_ids, weights = self._select(noisy_logits)
@@ -90,7 +93,10 @@ class Router(nn.Module):
                 weights = weights * options.scale
         if self.demand is not None and self.training:
             self.demand.add(chosen_ids)
-        return Routing(expert_ids, weights, tokens, chosen_ids, logits, noisy_logits, deviation, mask)
+        loss = None
+        if self.has_loss:
+            loss = partial(self._loss, _Choices(chosen_ids, weights, logits, noisy_logits, deviation, mask))
+        return Routing(expert_ids, weights, loss, tokens, chosen_ids, logits, noisy_logits)
 
     def _score(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         options, weight = self.options, self.weight
@@ -111,21 +117,18 @@ class Router(nn.Module):
     def _spread(self, deviation: Tensor | None) -> Tensor | float:
         return float(self.options.noise) if deviation is None else deviation
 
-    def _squash(self, logits: Tensor) -> Tensor:
-        return logits.softmax(-1) if self.options.score == "softmax" else logits.sigmoid()
-
     def _select(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         options, bias = self.options, self.selection_bias
-        ordered = options.random_second or self._capacities[self.training] is not None
-        if options.score == "softmax" and options.groups is None and bias is None:
-            return select.top_k(logits, self.top_k, self.renormalize, ordered)
-        scores = self._squash(logits)
-        merit = scores.detach() if bias is None else scores.detach() + bias
+        merit = logits.detach()  # Every kind of score rises with its logit, and rounding would make ties.
+        if bias is not None or options.groups is not None:
+            merit = score.squash(merit, options.score)
+            merit = merit if bias is None else merit + bias
         if options.groups is not None and options.top_groups is not None:
             merit = select.within_best_groups(merit, options.groups, options.top_groups)
-        expert_ids = merit.topk(self.top_k, dim=1, sorted=ordered).indices
-        weights = scores.gather(1, expert_ids)
-        return expert_ids, select.sum_to_one(weights) if self.renormalize else weights
+        expert_ids = select.best(merit, self.top_k)[1]
+        if self.renormalize:
+            return expert_ids, score.log_scores(logits.gather(1, expert_ids), options.score).softmax(1)
+        return expert_ids, score.squash(logits, options.score).gather(1, expert_ids)
 
     def _limit(self, chosen_ids: Tensor, weights: Tensor, logits: Tensor, mask: Tensor | None) -> Tensor:
         expert_ids = chosen_ids
@@ -137,68 +140,86 @@ class Router(nn.Module):
         if self.options.drop == "position":
             places = limit.places_by_choice(expert_ids, self.num_experts)
         else:
-            scores = self._squash(logits.detach()).gather(1, expert_ids.clamp(min=0))
+            scores = score.squash(logits.detach(), self.options.score).gather(1, expert_ids.clamp(min=0))
             places = limit.places_in_order(expert_ids, self.num_experts, scores)
         slots = self.top_k * (expert_ids.shape[0] if mask is None else mask.sum())
         divisor = ratio[1] * self.num_experts
         return limit.drop(expert_ids, places, (ratio[0] * slots + divisor - 1) // divisor)
 
-    def loss(self, routing: Routing, pool: Callable[[Sums], Sums] | None = None) -> Tensor:
-        """The sum of the losses, each times its coefficient. They see the choices before any slot was dropped.
-
-        ``pool`` turns sums over this call's tokens into sums over every rank's.
-        """
+    def _loss(self, choices: _Choices, peers: Peers | None = None, sequence_length: int | None = None) -> Tensor:
+        """The sum of the losses, each times its coefficient."""
         options = self.options
-        sums = self._sums(routing) if pool is None else pool(self._sums(routing))
-        tokens = sums["tokens"].clamp(min=1)
-        total = routing.logits.new_zeros(())
-        if options.balance_coefficient:
-            total = total + options.balance_coefficient * losses.balance(sums["counts"], sums["probabilities"] / tokens)
-        if options.z_loss:
-            total = total + options.z_loss * sums["z"] / tokens
-        if options.importance_loss:
-            total = total + options.importance_loss * losses.variation(sums["importance"])
-        if options.load_loss:
-            total = total + options.load_loss * losses.variation(sums.get("load", sums["counts"]).to(total.dtype))
-        return total
+        with without_autocast(choices.logits):
+            sums = pool(self._sums(choices, sequence_length), peers)
+            tokens = sums["tokens"].clamp(min=1)
+            terms = []
+            if options.balance_coefficient:
+                balance = losses.balance(sums["counts"], sums["probabilities"] / tokens)
+                terms.append(options.balance_coefficient * balance)
+            if options.sequence_balance_loss:
+                terms.append(options.sequence_balance_loss * sums["balances"] / sums["sequences"].clamp(min=1))
+            if options.z_loss:
+                terms.append(options.z_loss * sums["z"] / tokens)
+            if options.importance_loss:
+                terms.append(options.importance_loss * losses.variation(sums["importance"]))
+            if options.load_loss:
+                load = sums.get("load", sums["counts"]).to(choices.logits.dtype)
+                terms.append(options.load_loss * losses.variation(load))
+            return sum(terms[1:], terms[0])
 
-    def _sums(self, routing: Routing) -> Sums:
-        options, logits, mask = self.options, routing.logits, routing.mask
+    def _sums(self, choices: _Choices, sequence_length: int | None) -> dict[str, Tensor]:
+        """All that the losses need, as sums over this call's tokens, which ranks can pool."""
+        options, (chosen_ids, weights, logits, noisy_logits, deviation, mask) = self.options, choices
         sums = {
             "tokens": logits.new_full((), logits.shape[0], dtype=torch.int64) if mask is None else mask.sum(),
-            "counts": limit.count(routing.chosen_ids, self.num_experts),
+            "counts": limit.count(chosen_ids, self.num_experts),
         }
-        if options.balance_coefficient:
-            scores = self._squash(routing.noisy_logits)
-            probabilities = scores if options.score == "softmax" else select.sum_to_one(scores)
-            sums["probabilities"] = losses.token_sum(probabilities, mask)
+        if options.balance_coefficient or options.sequence_balance_loss:
+            probabilities = score.log_scores(noisy_logits, options.score).softmax(1)
+            if options.balance_coefficient:
+                sums["probabilities"] = losses.token_sum(probabilities, mask)
+            if options.sequence_balance_loss:
+                length = logits.shape[0] if sequence_length is None else sequence_length
+                sums["balances"], sums["sequences"] = losses.sequence_balance(chosen_ids, probabilities, mask, length)
         if options.z_loss:
             sums["z"] = losses.z_sum(logits, mask)
         if options.importance_loss:
-            sums["importance"] = limit.total(routing.chosen_ids, routing.weights, self.num_experts)
-        if options.load_loss and routing.noisy_logits is not logits:
-            spread = self._spread(routing.deviation)
-            chances = losses.chance_of_selection(logits, routing.noisy_logits, spread, self.top_k)
+            sums["importance"] = limit.total(chosen_ids, weights, self.num_experts)
+        if options.load_loss and noisy_logits is not logits:
+            chances = losses.chance_of_selection(logits, noisy_logits, self._spread(deviation), self.top_k)
             sums["load"] = losses.token_sum(chances, mask)
         return sums
 
     def update_bias(self, counts: Tensor) -> None:
         """Move the selection bias one step towards the experts that ``counts`` [E] shows in less demand."""
+        self._restore_bias()  # A framework may have cast or replaced the buffer itself.
         assert self.selection_bias is not None and self.options.bias_update_rate is not None
         shortfall = counts.sum() - counts * self.num_experts
         self.selection_bias.add_(shortfall.sign().to(self.selection_bias), alpha=self.options.bias_update_rate)
 
+    def _restore_bias(self) -> None:
+        """Keep the selection bias writable, and in float32: its steps are smaller than a half type's spacing."""
+        if (bias := self.selection_bias) is None:
+            return
+        if bias.dtype != accumulation_dtype(bias.dtype) or bias.is_inference():
+            with torch.inference_mode(False):
+                self.selection_bias = bias.to(accumulation_dtype(bias.dtype), copy=True)
+        if self.demand is not None:
+            self.demand.move(bias.device)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Router:
-        """``.bfloat16()`` leaves the selection bias in float32: its steps are smaller than a half type's spacing."""
         before = self.selection_bias
         super()._apply(fn, recurse)
         after = self.selection_bias
-        if before is not None and after is not None:
-            if after.dtype != accumulation_dtype(after.dtype):
-                self.selection_bias = before.to(after.device, torch.float32)
-            if self.demand is not None:
-                self.demand.move(after.device)
+        if before is not None and after is not None and after.dtype != accumulation_dtype(after.dtype):
+            self.selection_bias = (after if before.is_meta else before).to(after.device, torch.float32)
+        self._restore_bias()
         return self
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._restore_bias()
+        super()._load_from_state_dict(*arguments)
+        self._restore_bias()
 
     def extra_repr(self) -> str:
         sizes = f"hidden_size={self.hidden_size}, num_experts={self.num_experts}, top_k={self.top_k}"

@@ -13,10 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moecore.initialization import SelfInitializing
 from moecore.precision import accumulation_dtype
 
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _LARGEST_LOG_SCALE = math.log(100)
+_SOFTPLUS_IS_EXP = -40.0  # Below this they agree even in float64.
 SMALLEST_NOISE = 0.01
 
 
@@ -31,9 +33,32 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return logits if bias is None else logits + bias
 
 
-def cosine(x: Tensor, projection: nn.Linear, embeddings: Tensor, log_scale: Tensor) -> Tensor:
+class WideLinear(nn.Linear, SelfInitializing):
+    """An ``nn.Linear`` whose result is in float32 or wider."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def squash(logits: Tensor, kind: str) -> Tensor:
+    """The scores [T, E] of a ``kind``: softmax, sigmoid or sqrtsoftplus."""
+    if kind == "sqrtsoftplus":
+        return log_scores(logits, kind).exp()  # The root's own gradient is NaN where softplus underflows.
+    return logits.softmax(-1) if kind == "softmax" else logits.sigmoid()
+
+
+def log_scores(logits: Tensor, kind: str) -> Tensor:
+    """The scores' logarithms, up to a constant for each token. Their softmax sums to one however small they are."""
+    if kind == "sqrtsoftplus":
+        tail = logits < _SOFTPLUS_IS_EXP
+        return 0.5 * torch.where(tail, logits, F.softplus(logits.clamp(min=_SOFTPLUS_IS_EXP)).log())
+    return logits if kind == "softmax" else F.logsigmoid(logits)
+
+
+def cosine(x: Tensor, projection: nn.Module, embeddings: Tensor, log_scale: Tensor) -> Tensor:
     """The cosine between each projected token and each row of ``embeddings`` [E, P], times at most 100."""
-    projected = F.normalize(linear(x, projection.weight, projection.bias), dim=1)
+    projected = projection(x)
+    projected = F.normalize(projected.to(accumulation_dtype(projected.dtype)), dim=1)
     cosines = F.linear(projected, F.normalize(embeddings.to(projected.dtype), dim=1))
     return cosines * log_scale.to(cosines.dtype).clamp(max=_LARGEST_LOG_SCALE).exp()
 
@@ -56,7 +81,7 @@ def checked(logits: Tensor, x: Tensor, num_experts: int) -> Tensor:
     return logits.to(accumulation_dtype(logits.dtype))
 
 
-class CosineScorer(nn.Module):
+class CosineScorer(SelfInitializing):
     """Logits from the angle between a token's projection and each expert's embedding (Chi et al., 2022)."""
 
     def __init__(
@@ -73,7 +98,7 @@ class CosineScorer(nn.Module):
         if not temperature > 0:
             raise ValueError(f"temperature must be positive, not {temperature}")
         self.initial_temperature = temperature
-        self.projection = nn.Linear(hidden_size, projection_size, device=device, dtype=dtype)
+        self.projection = WideLinear(hidden_size, projection_size, device=device, dtype=dtype)
         self.embeddings = nn.Parameter(torch.empty(num_experts, projection_size, device=device, dtype=dtype))
         self.log_scale = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
         self.reset_parameters()

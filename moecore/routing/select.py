@@ -8,21 +8,17 @@ import torch
 from torch import Tensor
 
 
-def top_k(logits: Tensor, k: int, renormalize: bool, ordered: bool = True) -> tuple[Tensor, Tensor]:
-    """Softmax routing's ids and weights [T, K]. Putting the best first (``ordered``) costs a GPU one more kernel."""
-    if renormalize:
-        best, expert_ids = logits.topk(k, dim=-1, sorted=ordered)
-        return expert_ids, best.softmax(-1)
-    weights, expert_ids = logits.softmax(-1).topk(k, dim=-1, sorted=ordered)
-    return expert_ids, weights
+def best(merit: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The values and indices of each row's ``k`` largest, the best first. Of equals, the lowest index wins."""
+    values, indices = merit.sort(dim=-1, descending=True, stable=True)  # topk breaks ties differently on each device.
+    return values[..., :k], indices[..., :k].contiguous()
 
 
 def within_best_groups(scores: Tensor, groups: int, top_groups: int) -> Tensor:
     """``scores`` with -inf outside each token's best groups. A group ranks by the sum of its two best scores."""
     grouped = scores.unflatten(1, (groups, scores.shape[1] // groups))
     merit = grouped.topk(min(2, grouped.shape[2]), dim=2, sorted=False).values.sum(2)
-    best = merit.topk(top_groups, dim=1, sorted=False).indices
-    excluded = torch.ones_like(merit, dtype=torch.bool).scatter(1, best, False)
+    excluded = torch.ones_like(merit, dtype=torch.bool).scatter(1, best(merit, top_groups)[1], False)
     return grouped.masked_fill(excluded.unsqueeze(2), -math.inf).flatten(1)
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from moecore.routing import limit
 
@@ -19,25 +22,56 @@ def is_exporting() -> bool:
     return without_dynamo or getattr(torch.compiler, "_is_exporting_flag", False)
 
 
+def unseen_by_checkpoints(tensor: Tensor) -> AbstractContextManager[object]:
+    """Hide side effects from a selective checkpoint, which replays saved results by counting each operator's calls."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack() or type(tensor) is not Tensor:
+        return nullcontext()
+    return _disable_current_modes()
+
+
 class Tally:
     """Not a buffer: DDP would overwrite it with the first rank's, and ``to_empty`` would fill it with garbage."""
 
     def __init__(self, num_experts: int, device: torch.device | str | None) -> None:
-        self.counts = torch.zeros(num_experts, dtype=torch.int64, device=device)
+        with torch.inference_mode(False):
+            self.counts = torch.zeros(num_experts, dtype=torch.int64, device=device)
+
+    def __setstate__(self, state: dict[str, Tensor]) -> None:
+        with torch.inference_mode(False):
+            self.counts = state["counts"].clone()
 
     def move(self, device: torch.device) -> None:
         if self.counts.device != device:
-            known = not self.counts.is_meta
-            self.counts = self.counts.to(device) if known else torch.zeros_like(self.counts, device=device)
+            with torch.inference_mode(False):  # An inference tensor could not be added to in training.
+                known = not self.counts.is_meta
+                self.counts = self.counts.to(device) if known else torch.zeros_like(self.counts, device=device)
 
     def add(self, expert_ids: Tensor) -> None:
-        if not (in_backward_pass() or is_exporting()):
+        """Count a call's slots, unless a checkpoint is repeating it."""
+        if in_backward_pass() or is_exporting():
+            return
+        with unseen_by_checkpoints(expert_ids):
             self.move(expert_ids.device)
-            self.counts.add_(limit.count(expert_ids, self.counts.shape[0]))
+            counts = limit.count(expert_ids, self.counts.shape[0])
+            if torch.compiler.is_compiling() and torch.is_grad_enabled():
+                counts = torch.ops.moecore.unless_repeated(counts)
+            self.counts.add_(counts)
 
     def read(self, reset: bool) -> Tensor:
         counts = self.counts.clone()
         if reset:
-            with torch.inference_mode(self.counts.is_inference()):
-                self.counts.zero_()  # In place, for the CUDA graphs that add to it.
+            self.counts.zero_()  # In place, for the CUDA graphs that add to it.
         return counts
+
+
+def _unless_repeated(counts: Tensor) -> Tensor:
+    """Compiled code learns only when it runs whether a checkpoint around it is repeating it."""
+    return torch.zeros_like(counts) if in_backward_pass() else counts.clone()
+
+
+# A CUDA graph's replay would skip an operator's Python.
+PYTHON_OPERATOR = (torch.Tag.pt2_compliant_tag, *filter(None, [getattr(torch.Tag, "cudagraph_unsafe", None)]))
+_library = torch.library.Library("moecore", "FRAGMENT")
+_library.define("unless_repeated(Tensor counts) -> Tensor", tags=PYTHON_OPERATOR)
+_library.impl("unless_repeated", _unless_repeated, "CompositeExplicitAutograd")
+torch.library.register_fake("moecore::unless_repeated", lambda counts: torch.empty_like(counts), lib=_library)

@@ -21,13 +21,14 @@ OPTIONS = {
         "bias_update_rate": 1e-3,
         "shared_experts": 1,
         "balance_loss": 1e-4,
+        "sequence_balance_loss": 1e-3,
         "track_load": True,
     },
     "by-position": {"capacity_factor": 0.75, "eval_capacity_factor": 0.9, "z_loss": 1e-3, "router_bias": True},
     "by-score": {"capacity_factor": 0.75, "drop": "score", "scorer": "cosine", "balance_loss": 0.01},
     "noisy": {"noise": "learned", "load_loss": 0.1, "importance_loss": 0.1, "jitter": 0.01, "random_second": True},
     "expert-choice": {"select": "expert_choice", "z_loss": 1e-3},
-    "callable": {"activation": F.mish, "bias": True, "renormalize": False, "balance_loss": 0.01},
+    "callable": {"activation": F.mish, "bias": True, "renormalize": False, "score": "sqrtsoftplus"},
 }
 RECORDINGS = sorted((Path(__file__).parent / "compat/recorded").glob("*.pt"))
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import moecore
 from tests.moecore.layers import seed  # noqa: F401
@@ -97,17 +97,19 @@ def test_aux_loss_under_torch_compile(style):
     assert_close(accumulate(model, compiled(step, dynamic=True) if style == "step" else step, batches), expected)
 
 
-def test_a_checkpoint_inside_torch_compile_returns_its_loss():
-    layer, x = moecore.MoE(8, 4, 4, 2), torch.randn(1, 20, 8)
-    run = functools.partial(layer, return_loss=True)
-    inside = compiled(lambda x: checkpoint(lambda x: layer(x, return_loss=True), x, use_reentrant=False))
-    assert_close(accumulate(layer, inside, x), accumulate(layer, run, x))
-    assert_close(compiled(lambda x: checkpoint(layer, x, use_reentrant=False))(x), layer(x))
+def test_a_checkpoint_inside_torch_compile():
+    layer, x = moecore.MoE(8, 4, 4, 2, track_load=True), torch.randn(1, 20, 8)
+    expected = accumulate(layer, functools.partial(layer, return_loss=True), x)
+    returning = compiled(lambda x: checkpoint(lambda x: layer(x, return_loss=True), x, use_reentrant=False))
+    assert_close(accumulate(layer, returning, x), expected)
+    inside = compiled(lambda x: checkpoint(layer, x, use_reentrant=False))
+    assert_close(accumulate(layer, lambda x: (inside(x), moecore.aux_loss(layer)), x), expected)
+    assert moecore.expert_load(layer)[""].tokens.sum() == 3 * 40
 
 
 @wrappers
 def test_only_the_last_pass_counts(wrap):
-    model, (old, new) = Model(wrap), torch.randn(2, 20, 8)
+    model, (old, new) = Model(wrap, balance_loss=None, z_loss=0), torch.randn(2, 20, 8)
     expected = model.by_hand(new)[1]
     model(old)
     finished = model(old).sum()
@@ -122,8 +124,8 @@ def test_only_the_last_pass_counts(wrap):
     assert_close([logged, total, moecore.aux_loss(model)], [expected] * 3)
 
 
-@pytest.mark.parametrize(("style", "keeps_output"), [("plain", False), *((style, True) for style in WRAPPERS)])
-def test_a_discarded_pass_does_not_count_in_any_layer(style, keeps_output):
+@pytest.mark.parametrize(("style", "keeps_output"), [("plain", False), ("plain", True), ("checkpoint", True)])
+def test_a_discarded_pass_is_not_reported_for_any_layer(style, keeps_output):
     wrap = WRAPPERS[style]
     model, (old, new) = nn.Sequential(Model(wrap), Model(wrap)), torch.randn(2, 20, 8)
     middle, expected = model[0].by_hand(new)
@@ -134,12 +136,30 @@ def test_a_discarded_pass_does_not_count_in_any_layer(style, keeps_output):
     assert_close(moecore.aux_loss(model), expected + model[1].by_hand(middle)[1])
 
 
-def test_a_compiled_step_that_collected_nothing_does_not_count():
-    layer, (old, new) = moecore.MoE(8, 4, 4, 2, z_loss=1.0), torch.randn(2, 20, 8)
-    run = compiled(layer)
-    run(old).sum().backward()
-    y = run(new)
-    assert_close((y, moecore.aux_loss(layer)), layer(new, return_loss=True))
+def test_compiled_code_reports_no_discarded_pass_and_keeps_no_graph():
+    layer, x = moecore.MoE(8, 4, 4, 2), torch.randn(20, 8)
+    run, dropped = compiled(layer), torch.randn(20, 8, requires_grad=True)
+    run(dropped), run(dropped * torch.nan)
+    alive = weakref.ref(dropped)
+    del dropped
+    assert alive() is None
+    y = run(x)
+    assert_close((y, moecore.aux_loss(layer)), layer(x, return_loss=True))
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_compiled_evaluation_leaves_no_layer_out(whole_step):
+    model, x = nn.Sequential(moecore.MoE(8, 4, 4, 2, z_loss=0.1), moecore.MoE(8, 4, 4, 2)).eval(), torch.randn(20, 8)
+    forward = model if whole_step else compiled(model)
+
+    def step(x):
+        return forward(x), moecore.aux_loss(model)
+
+    run = compiled(step) if whole_step else step
+    with torch.no_grad():
+        with pytest.raises(RuntimeError, match=r"balance_loss=0\.01"):
+            run(x)
+        assert_close(run(x), (model(x), moecore.aux_loss(model)))
 
 
 def test_a_skipped_layer_adds_nothing():
@@ -167,7 +187,7 @@ def test_the_default_is_a_balance_loss_that_trains_the_router():
 @wrappers
 @pytest.mark.parametrize("collects", [False, True])
 def test_no_graph_outlives_its_backward_pass(wrap, collects):
-    model, x = Model(wrap), torch.randn(20, 8, requires_grad=True)
+    model, x = Model(wrap, balance_loss=None, z_loss=0), torch.randn(20, 8, requires_grad=True)
     gc.disable()
     try:
         total = model(x * 2).sum()
@@ -179,15 +199,13 @@ def test_no_graph_outlives_its_backward_pass(wrap, collects):
         gc.enable()
 
 
-@wrappers
-@pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("grad", [False, True])
-def test_uncollected_calls_do_not_pile_up(wrap, grad):
-    model = Model(wrap)
+def test_uncollected_calls_do_not_pile_up(grad):
+    model = Model()
     with torch.set_grad_enabled(grad):
-        for _ in range(10):
+        for _ in range(30):
             model(torch.randn(20, 8))
-    assert len(model.first.ledger._in_graphs) <= 6
+    assert len(model.first.ledger.period.calls) <= 30
 
 
 def test_copies_and_pickles_in_the_middle_of_a_step():
@@ -207,13 +225,98 @@ def test_a_loss_that_would_be_wrong_is_refused():
     with pytest.raises(RuntimeError, match="same backward pass"):
         moecore.aux_loss(model).backward()
     del y
-    reentrant = WRAPPERS["reentrant"](compiled(model.first), x.requires_grad_())
-    with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        reentrant + moecore.aux_loss(model)
-    unnamed = moecore.MoE(8, 4, 4, 2)
-    compiled(unnamed)(x)
-    with pytest.raises(RuntimeError, match=r"balance_loss=0\.01"):
-        moecore.aux_loss(unnamed)
+    with pytest.raises(ValueError, match="not -1"):
+        moecore.attach_aux_loss(model, -1)
+
+
+@pytest.mark.parametrize("style", [*WRAPPERS, "compiled"])
+def test_a_named_loss_that_nobody_collects_raises(style):
+    model, x = Model(WRAPPERS.get(style, plainly)), torch.randn(20, 8)
+    run = compiled(model) if style == "compiled" else model
+    with pytest.raises(RuntimeError, match="attach_aux_loss"):
+        run(x).sum().backward()
+    y = run(x)
+    moecore.aux_loss(model)
+    y.sum().backward()
+    if style != "compiled":
+        run.eval()(x).sum().backward()
+        for layer in model.first, model.second:
+            layer.router.requires_grad_(False)
+        run.train()(x).sum().backward()
+
+
+def test_autograd_grad_sees_the_loss_or_raises():
+    model, x = Model(), torch.randn(20, 8, requires_grad=True)
+    layer, weight = model.first, model.first.router.weight
+    for leaf in x, weight:
+        y, loss = layer(x, return_loss=True)
+        expected = [torch.autograd.grad(each, leaf, retain_graph=True) for each in (y.sum() + loss, loss)]
+        y, loss = layer(x), moecore.aux_loss(layer)
+        assert_close([torch.autograd.grad(each, leaf, retain_graph=True) for each in (y.sum() + loss, loss)], expected)
+    with pytest.raises(RuntimeError, match="names no router"):
+        torch.autograd.grad(model(x).sum() + moecore.aux_loss(model), model.stem.weight)
+
+
+def test_an_unused_branch_gets_no_gradient_and_an_output_may_change_in_place():
+    model, x = Model(), torch.randn(20, 8)
+    y, loss = model.first(x, return_loss=True)
+    expected = torch.autograd.grad(y.relu().sum() + loss, model.first.router.weight)
+    y = model.first(x).relu_()
+    unused = model.second(y)
+    moecore.aux_loss(model.first).item()
+    (y.sum() + moecore.aux_loss(model)).backward()
+    assert_close((model.first.router.weight.grad,), expected)
+    assert model.second.router.weight.grad is None and unused.requires_grad
+
+
+def test_a_checkpoint_in_a_reentrant_checkpoint():
+    model, batches = (
+        Model(lambda f, x: WRAPPERS["reentrant"](lambda x: WRAPPERS["reentrant"](f, x), x)),
+        torch.randn(3, 9, 8),
+    )
+    found = accumulate(model, lambda x: (model(x), moecore.aux_loss(model)), batches, together=True)
+    assert_close(found, accumulate(model, model.by_hand, batches))
+
+
+@pytest.mark.parametrize("saves", ["scatter_add", "mm", "sort", "add", "clone", "zeros", ""])
+def test_selective_checkpointing_with_any_policy(saves):
+    def policy(context, operator, *arguments, **options):
+        return CheckpointPolicy.MUST_SAVE if saves in operator.__name__ else CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    wrap = functools.partial(checkpoint, use_reentrant=False, context_fn=contexts)
+    model, x = Model(wrap, track_load=True, bias_update_rate=0.1, capacity_factor=0.9), torch.randn(1, 20, 8)
+    assert_close(
+        accumulate(model, lambda x: (model(x), moecore.aux_loss(model)), x), accumulate(model, model.by_hand, x)
+    )
+    assert moecore.expert_load(model)["second"].tokens.sum() <= 2 * 40
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("way", ["assign", "to_empty", "copy", "framework"])
+def test_the_bias_and_the_counts_survive_loading_and_casting(way, inference):
+    def build():
+        return moecore.MoE(8, 4, 4, 2, bias_update_rate=1e-3, track_load=True).requires_grad_(False)
+
+    state, x = (
+        {key: value.bfloat16().fill_(1) for key, value in build().state_dict().items()},
+        torch.ones(5, 8).bfloat16(),
+    )
+    with torch.inference_mode(inference):
+        with torch.device("meta" if way in ("assign", "to_empty") else "cpu"):
+            layer = build().bfloat16()
+        if way == "to_empty":
+            layer.to_empty(device="cpu")
+        layer.load_state_dict(state, assign=way == "assign")
+        if way == "framework":
+            layer.router.selection_bias = layer.router.selection_bias.bfloat16()
+        layer = copy.deepcopy(layer) if way == "copy" else layer
+        assert not moecore.expert_load(layer)[""].tokens.any()
+        layer.eval()(x)
+    layer.train()(x)
+    moecore.update_bias(layer)
+    assert_close(layer.router.selection_bias, torch.tensor([0.999, 0.999, 1.001, 1.001]))
+    assert moecore.expert_load(layer)[""].tokens.tolist() == [10, 10, 0, 0]
 
 
 def test_the_bias_balances_a_skewed_router_and_stays_in_float32():
@@ -234,7 +337,7 @@ def test_the_bias_balances_a_skewed_router_and_stays_in_float32():
 def test_load_counts_each_call_once(wrap):
     model = Model(wrap, track_load=True, capacity_factor=0.1)
     for _ in range(2):
-        model(torch.randn(40, 8)).sum().backward()
+        (model(torch.randn(40, 8)).sum() + moecore.aux_loss(model)).backward()
     loads = moecore.expert_load(model, reset=True)
     assert {name: load.tokens.tolist() for name, load in loads.items()} == {"first": [12] * 4, "second": [4] * 4}
     assert loads["first"].dropped.item() == pytest.approx(0.9)

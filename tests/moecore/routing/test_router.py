@@ -57,6 +57,44 @@ def test_deepseek_v3():
     assert_close(dense(deepseek(x)), expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"score": "sigmoid", "groups": 4, "top_groups": 2}, {"renormalize": False}])
+def test_ties_go_to_the_lowest_index_and_the_best_comes_first(options):
+    tied = router(3, router_bias=True, **options)
+    assert tied(0 * tokens(1)).expert_ids.tolist() == [[0, 1, 2]]
+    torch.nn.init.constant_(tied.bias[5:6], 1)
+    assert tied(0 * tokens(1)).expert_ids.tolist() == [[5, 0, 1]]
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_sqrtsoftplus(renormalize):
+    rooted, x = router(score="sqrtsoftplus", renormalize=renormalize), tokens()
+    expected = only_best(F.softplus(x @ rooted.weight.T).sqrt(), 2)
+    expected = F.normalize(expected, p=1) if renormalize else expected
+    assert_close(with_gradients(dense(rooted(x)), rooted.weight), with_gradients(expected, rooted.weight))
+
+
+@pytest.mark.parametrize("kind", ["sigmoid", "sqrtsoftplus"])
+def test_tiny_scores_cannot_switch_the_layer_off(kind):
+    layer, x, results = moecore.MoE(H, 4, E, 2, score=kind, router_bias=True), tokens().float(), []
+    for shift in -25, -300:
+        torch.nn.init.constant_(layer.router.bias, shift)
+        y, loss = layer(x, return_loss=True)
+        results.append([loss, *with_gradients(y + loss, layer.router.weight)])
+    assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_the_sequence_wise_loss_is_the_mean_over_sequences_that_are_not_all_padding():
+    layer = moecore.MoE(H, 4, E, 2, score="sigmoid", sequence_balance_loss=0.5, dtype=torch.float64)
+    x, lengths, weight, each = tokens(40).view(4, 10, H), (10, 0, 3, 7), layer.router.weight, []
+    for sequence, length in zip(x, lengths, strict=True):
+        if length:
+            scores = (sequence[:length] @ weight.T).sigmoid()
+            shares = scores.topk(2).indices.flatten().bincount(minlength=E).double() * E / (2 * length)
+            each.append((shares * F.normalize(scores, p=1).mean(0)).sum())
+    loss = layer(x, torch.arange(10) < torch.tensor(lengths)[:, None], return_loss=True)[1]
+    assert_close(with_gradients(loss, weight), with_gradients(0.5 * sum(each) / 3, weight))
+
+
 def test_cosine():
     cosine, x = router(scorer=moecore.CosineScorer(H, E, 5, temperature=0.25, dtype=torch.float64)), tokens()
     angles = F.cosine_similarity(cosine.scorer.projection(x)[:, None], cosine.scorer.embeddings, dim=2)
@@ -125,8 +163,8 @@ def test_evaluation_has_its_own_capacity_and_it_is_exact():
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if name != "noisy"])
 def test_padding_is_as_if_it_were_not_there(name):
-    layer, x = moecore.MoE(H, 4, E, 2, dtype=torch.float64, **OPTIONS[name]), tokens(60).view(3, 20, H)
-    mask = torch.rand(3, 20) < 0.6
+    layer, x = moecore.MoE(H, 4, E, 2, dtype=torch.float64, **OPTIONS[name]), tokens(60).view(1, 60, H)
+    mask = torch.rand(1, 60) < 0.6
     x = x.masked_fill(~mask[..., None], math.nan).requires_grad_()
     y, loss = layer(x, mask.long(), return_loss=True)
     alone, loss_alone = layer(x[mask], return_loss=True)
@@ -148,7 +186,7 @@ def test_balance_and_z_loss():
     logits = x @ lossy.weight.T
     shares = logits.topk(2).indices.flatten().bincount(minlength=E).double() / (2 * T)
     expected = 0.5 * E * (shares * logits.softmax(1).mean(0)).sum() + 0.25 * logits.exp().sum(1).log().square().mean()
-    assert_close(with_gradients(lossy.loss(lossy(x)), lossy.weight), with_gradients(expected, lossy.weight))
+    assert_close(with_gradients(lossy(x).loss(), lossy.weight), with_gradients(expected, lossy.weight))
 
 
 def test_load_and_importance_loss():
@@ -161,9 +199,9 @@ def test_load_and_importance_loss():
         spread = F.softplus(x @ noisy.noise_weight[expert]) + 0.01
         load.append((1 - torch.distributions.Normal(routing.logits[:, expert], spread).cdf(rivals)).sum())
     expected = sum(c * t.var() / t.mean() ** 2 for c, t in ((2, torch.stack(load)), (3, dense(routing).sum(0))))
-    assert_close(noisy.loss(routing), expected)
+    assert_close(routing.loss(), expected)
     leaves = list(noisy.parameters())
-    assert_close(*(torch.autograd.grad(loss, leaves, retain_graph=True) for loss in (noisy.loss(routing), expected)))
+    assert_close(*(torch.autograd.grad(loss, leaves, retain_graph=True) for loss in (routing.loss(), expected)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -178,7 +216,7 @@ def test_half_types_score_in_float32(dtype):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"score": "tanh"}, "score must be one of softmax, sigmoid, not 'tanh'"),
+        ({"score": "tanh"}, "score must be one of softmax, sigmoid, sqrtsoftplus, not 'tanh'"),
         ({"capacity_factor": 0}, "None drops none"),
         ({"z_loss": -1}, "z_loss must be a finite number that is not negative, not -1"),
         ({"balance_loss": math.nan}, "not nan"),
