@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moecore.layer import MoE
-from moecore.ledger import compiled, total
+from moecore.ledger import total
 from moecore.precision import accumulation_dtype
 from moecore.routing.pooling import GroupPeers
 from moecore.routing.protocol import Peers
@@ -43,12 +43,14 @@ def aux_loss(model: nn.Module) -> Tensor:
     accounts = [total.Account(layer.ledger, layer.training, layer.router) for layer in layers]
     expected = any(router.has_loss for layer in layers for router in _built_in_routers(layer))
     if torch.compiler.is_compiling():
+        from moecore.ledger.compiled import collect
+
         parameters = list(model.parameters())
         # Any trained parameter makes the compiler trace the sum's backward step; a router's lets autograd.grad find it.
         trained = [each for layer in layers for each in layer.router.parameters() if each.requires_grad]
         trained = trained or [each for each in parameters if each.requires_grad][:1]
         like = torch.zeros((), dtype=accumulation_dtype(parameters[-1].dtype), device=parameters[-1].device)
-        return compiled.collect(accounts, expected, like, trained)
+        return collect(accounts, expected, like, trained)
     collection = total.collect(accounts, expected, torch.is_grad_enabled())
     if collection is None:
         return torch.zeros((), device=next(layers[0].parameters()).device)

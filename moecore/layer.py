@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from moecore.activations import Activation, RowFunction
 from moecore.expert_bank import ExpertBank, ExpertList, SharedExpert, sum_by_token
 from moecore.functional import Backend
-from moecore.ledger import compiled
 from moecore.ledger.book import Ledger, in_reentrant_checkpoint
 from moecore.routing.options import RouterOptions
 from moecore.routing.protocol import Peers, Routing, from_tuple
@@ -220,7 +219,11 @@ class MoE(nn.Module):
         ledger, with_grad = self.ledger, torch.is_grad_enabled()
         trained = [each for each in self.router.parameters() if each.requires_grad] if with_grad else ()
         if torch.compiler.is_compiling():
-            return y if is_exporting() else compiled.record(ledger, y, loss, self.training, len(trained) > 0)
+            if is_exporting():
+                return y
+            from moecore.ledger.compiled import record
+
+            return record(ledger, y, loss, self.training, len(trained) > 0)
         if with_grad:
             return ledger.gate(y, loss(), self.training, trained, x)
         if in_reentrant_checkpoint():

@@ -104,7 +104,9 @@ def test_a_checkpoint_inside_torch_compile():
     assert_close(accumulate(layer, returning, x), expected)
     inside = compiled(lambda x: checkpoint(layer, x, use_reentrant=False))
     assert_close(accumulate(layer, lambda x: (inside(x), moecore.aux_loss(layer)), x), expected)
-    assert moecore.expert_load(layer)[""].tokens.sum() == 3 * 40
+    step = compiled(lambda x: (checkpoint(layer, x, use_reentrant=False), moecore.aux_loss(layer)))
+    assert_close(accumulate(layer, step, x), expected)
+    assert moecore.expert_load(layer)[""].tokens.sum() == 4 * 40
 
 
 @wrappers
