@@ -188,7 +188,15 @@ class MoE(nn.Module):
     @property
     def peers(self) -> Peers | None:
         """The ranks that share the experts, after ``moecore.parallel.shard_experts``."""
-        return getattr(self.experts, "sharding", None)
+        return getattr(self.bank, "sharding", None)
+
+    @property
+    def bank(self) -> nn.Module:
+        """``experts`` without the wrappers that PEFT puts around it."""
+        bank: Any = self._modules["experts"]
+        while "base_layer" in bank._modules:
+            bank = bank.base_layer
+        return bank
 
     def _route(self, tokens: Tensor, mask: Tensor | None) -> Routing:
         routing = self.router(tokens) if mask is None else self.router(tokens, mask)
