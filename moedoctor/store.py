@@ -188,7 +188,7 @@ def find(capability: tuple[int, int] | None, driver: Callable[[], str | None] = 
     if capability is not None and capability < OLDEST_CAPABILITY:
         reason = f"the kernels need {arch_name(OLDEST_CAPABILITY)} or later, and this GPU is {arch_name(capability)}"
         raise BuildUnavailable(reason, None, "arch.unsupported")
-    wanted = _Wanted(hash_sources(read_sources(source_dir())), capability, driver() if capability else None)
+    wanted = Wanted(hash_sources(read_sources(source_dir())), capability, driver() if capability else None)
     named = os.environ.get("MOECORE_LIBRARY")
     try:
         return wanted.take(Path(named).expanduser().absolute()) if named else _stored_or_prebuilt(wanted)
@@ -201,7 +201,7 @@ def find(capability: tuple[int, int] | None, driver: Callable[[], str | None] = 
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class Wanted:
     """What a library must fit: the installed sources, the GPU and its driver."""
 
     source_hash: str
@@ -214,6 +214,8 @@ class _Wanted:
         return build
 
     def check(self, library: Path, target: Target) -> None:
+        """Raise BuildUnavailable, with the reason, unless a library for `target` fits."""
+
         def refuse(finding_id: str, why: str) -> NoReturn:
             raise BuildUnavailable(f"{library} {why}", "moedoctor build", finding_id)
 
@@ -239,7 +241,7 @@ class _Wanted:
                 refuse("driver.too-old", f"has only the PTX of CUDA {target.cuda} for {gpu}, {limit}")
 
 
-def _stored_or_prebuilt(wanted: _Wanted) -> Build:
+def _stored_or_prebuilt(wanted: Wanted) -> Build:
     prebuilt = _INSTALLED_IN / PREBUILT_FOLDER / LIBRARY_NAME
     try:
         return _search(home(), wanted)
@@ -249,7 +251,7 @@ def _stored_or_prebuilt(wanted: _Wanted) -> Build:
     return wanted.take(prebuilt)
 
 
-def _search(store: Path, wanted: _Wanted) -> Build:
+def _search(store: Path, wanted: Wanted) -> Build:
     fitting: list[tuple[Path, Target]] = []
     refusals: list[BuildUnavailable] = []
     for folder in _newest_first(store / "builds"):

@@ -14,6 +14,8 @@ from typing import Any
 
 import click
 
+from moedoctor import __version__
+
 # The summaries stand here so that `--help` need not import any command.
 COMMANDS = {
     "check": "Diagnose this machine's Python, torch, CUDA and compilers.",
@@ -22,8 +24,10 @@ COMMANDS = {
     "explain": "Name the root cause in a build or import log.",
     "rules": "List the findings, or explain one.",
     "install": "Build and install another project's PyTorch extension.",
+    "wheel": "Build such an extension into a wheel that other machines can install.",
     "run": "Run a command that compiles extensions, with a toolchain that works.",
     "env": "Print that toolchain as shell exports.",
+    "store": "List what moedoctor keeps, or remove what nothing needs.",
 }
 
 
@@ -78,7 +82,7 @@ def _exit_on_signal(number: int, frame: FrameType | None) -> None:
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="moecore", prog_name="moedoctor")
+@click.version_option(__version__, prog_name="moedoctor")
 def main() -> None:
     """Find the true cause of a broken CUDA extension, and build moecore's kernels."""
     from moedoctor.system.journal import recover

@@ -15,7 +15,7 @@ import click
 from moedoctor import store
 from moedoctor.cli import output
 from moedoctor.cli.build import Display, not_empty
-from moedoctor.extensions.plan import Options, Plan, make_plan
+from moedoctor.extensions.plan import Options, Plan, Planner
 from moedoctor.extensions.targets import spell
 from moedoctor.findings import Finding
 from moedoctor.system.archs import split_list
@@ -74,7 +74,7 @@ def try_plan(options: Options) -> tuple[Plan | None, tuple[Finding, ...]]:
     try:
         with contextlib.closing(Display(as_json=True)) as display:
             shown = options.fetch_toolkit or output.console(stderr=True).is_interactive
-            plan = make_plan(options, display if shown else Reporter())
+            plan = Planner(options).plan(display if shown else Reporter())
     except BuildFailed as failure:
         return None, failure.findings
     except OSError as error:

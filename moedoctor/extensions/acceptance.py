@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from moedoctor.catalog.compatibility import GCC_FOR_TORCH_HEADERS, oldest_gcc
-from moedoctor.catalog.known_bugs import KNOWN_BUGS
+from moedoctor.catalog.judge import HostCompiler, Setup, judge
 from moedoctor.extensions.targets import NAME_ANOTHER, Targets
 from moedoctor.findings import Finding, Fix
 from moedoctor.logs.failure import name_cause
 from moedoctor.probes.binaries.loader import Loader
 from moedoctor.probes.machine.python import Python, Torch
-from moedoctor.probes.machine.torch_tools import predict_extension_tools
+from moedoctor.probes.machine.torch_tools import ExtensionTools
 from moedoctor.toolchain.failure import FETCH_FIX
 from moedoctor.toolchain.pair import Toolchain
 from moedoctor.toolchain.trial import try_extension
@@ -20,27 +20,23 @@ OTHER_COMPILER = Fix("Name another host compiler with --cxx.")
 
 
 def refusal_by_torch(toolchain: Toolchain, torch: Torch) -> Finding | None:
-    """What a trial without torch's headers cannot show."""
-    cuda, version, family = toolchain.cuda_version, toolchain.cxx_version, toolchain.cxx_family
-    compiler, fixes = f"{family} {version}", (OTHER_COMPILER, FETCH_FIX)
-    if family == "gcc" and version.major < (oldest := oldest_gcc(GCC_FOR_TORCH_HEADERS, torch.version)):
-        summary = f"{compiler} is too old for torch {torch.version}, which needs gcc {oldest} or later"
-        return Finding("compiler.too-old", "error", summary, fixes=fixes)
-    if not (extension := torch.cpp_extension):
-        return None
-    if (limit := extension.refuses_from(family, cuda)) and version >= limit:
-        summary = f"{compiler} is too new for torch, which wants less than {limit} with CUDA {cuda}"
-        return Finding("compiler.too-new", "error", summary, fixes=fixes)
-    for bug in KNOWN_BUGS if family == "gcc" else ():
-        if not bug.signature and bug.affects(cuda, version, torch.version, extension.pybind11):
-            summary = f"nvcc {cuda} and {compiler} cannot compile the headers of torch {torch.version}"
-            return Finding(bug.finding_id, "error", summary, (f"The error is in {bug.symptom}.",), fixes)
+    """What the judge knows, and a trial without torch's headers cannot show."""
+    compiler, builder = HostCompiler(toolchain.cxx_family, toolchain.cxx_version), torch.cpp_extension
+    setup = Setup(torch=torch.version, torch_cuda=toolchain.cuda_version, toolkit=toolchain.cuda_version)
+    setup = replace(setup, compiler=compiler, cxx=compiler, targets=())
+    if builder:
+        setup = replace(setup, torch_refuses=builder.refused_compilers, pybind11=builder.pybind11)
+    for conflict in judge(setup):
+        if "torch" in conflict.parts or (conflict.bug and not conflict.bug.signature):
+            evidence = (f"The error is in {conflict.bug.symptom}.",) if conflict.bug else ()
+            return Finding(conflict.id, "error", conflict.summary, evidence, (OTHER_COMPILER, FETCH_FIX))
     return None
 
 
-def failed_trial(python: Python, loader: Loader, targets: Targets, env: Mapping[str, str]) -> Finding | None:
+def failed_trial(
+    python: Python, loader: Loader, targets: Targets, tools: ExtensionTools, env: Mapping[str, str]
+) -> Finding | None:
     """Compile, link and load a tiny extension under `env`. A pass is remembered."""
-    tools = predict_extension_tools(env)
     if tools.toolkit and tools.nvcc_archs and (unknown := [a for a in targets.for_nvcc if a not in tools.nvcc_archs]):
         summary = f"nvcc {tools.toolkit.version} cannot build for {', '.join(unknown)} ({targets.reason})"
         return Finding("arch.unsupported", "error", summary, fixes=(NAME_ANOTHER,))

@@ -6,27 +6,31 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from moedoctor.extensions.packages import installed, is_met
-from moedoctor.extensions.transaction import TORCH_PART
+from moedoctor.extensions.packages import TORCH_PART, installed, is_met
 from moedoctor.findings import Finding
 from moedoctor.probes.machine.python import Python
+
+
+def applies(marker: Marker | None, python: Python, extras: Iterable[str] = ()) -> bool:
+    """Whether a requirement's condition holds for this interpreter, which need not be the one that runs moedoctor."""
+    full = python.version
+    about = {"python_full_version": str(full), "python_version": f"{full.major}.{full.minor}"} if full else {}
+    return not marker or any(marker.evaluate({**about, "extra": extra}) for extra in ("", *extras))
 
 
 def unmet(
     requirements: Iterable[Requirement], python: Python, extras: Iterable[str] = ()
 ) -> tuple[list[Requirement], list[Finding]]:
     """Those to install, and a warning for each that would replace a part of torch."""
-    present, version = installed(python), python.version
-    about = (
-        {"python_full_version": str(version), "python_version": f"{version.major}.{version.minor}"} if version else {}
-    )
+    present = installed(python)
     wanted, warnings = [], []
     for each in requirements:
         name = canonicalize_name(each.name)
-        if each.marker and not any(each.marker.evaluate({**about, "extra": extra}) for extra in ("", *extras)):
+        if not applies(each.marker, python, extras):
             continue
         bare = Requirement(str(each))
         bare.marker = None

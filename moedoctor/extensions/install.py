@@ -1,207 +1,300 @@
-"""From a source to an installed module that imports: check, build, audit, install, verify."""
+"""From sources to installed modules that import, or to wheels: obtain, build, audit, install, verify."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
-import os
+import functools
 import tempfile
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-import filelock
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from moedoctor import store
-from moedoctor.extensions import blame, dependencies, preflight
+from moedoctor.extensions import blame, dependencies, editable, manifest, predictions
 from moedoctor.extensions.audit import ALLOW, Audit
-from moedoctor.extensions.keys import area, digest
-from moedoctor.extensions.packages import Pip
-from moedoctor.extensions.plan import Options, Plan, make_plan
-from moedoctor.extensions.source import Source, mirror, obtain
-from moedoctor.extensions.transaction import Transaction
-from moedoctor.extensions.verify import verify
-from moedoctor.extensions.wheel import Wheel, build_wheel, read_wheel
-from moedoctor.facts import FLAG_VARIABLES, INCLUDE_VARIABLES, Facts
+from moedoctor.extensions.build import Build, Repair
+from moedoctor.extensions.keys import digest
+from moedoctor.extensions.obtain import Tree, obtain, obtain_wheel
+from moedoctor.extensions.packages import TORCH_PART, Pip, installed, is_met
+from moedoctor.extensions.plan import Options, Plan, Planner
+from moedoctor.extensions.portable import make_portable
+from moedoctor.extensions.source import Source
+from moedoctor.extensions.storage import work_folder
+from moedoctor.extensions.transaction import install_wheels
+from moedoctor.extensions.verify import imports, verify
+from moedoctor.extensions.wheel import Wheel, read_wheel
 from moedoctor.findings import Finding, Fix, exit_status
+from moedoctor.system.journal import Journal
+from moedoctor.system.process import setting
 from moedoctor.system.progress import Reporter
+from moedoctor.system.trees import TooLarge
 from moedoctor.toolchain.failure import BuildFailed, storage_finding
 
-MANIFEST_SCHEMA = 1
 
-# These reach the compilers without showing in the commands that ninja compares.
-_UNSEEN_BY_NINJA = (*FLAG_VARIABLES, *INCLUDE_VARIABLES, "TORCH_CUDA_ARCH_LIST")
-_TRY_ANYWAY = Fix("If the project can do without it, add --allow-degraded.")
+@dataclass
+class Product:
+    """What became of one source."""
+
+    source: str
+    installed: str | None = None
+    """A name and a version."""
+    wheel: Path | None = None
+    log: Path | None = None
+    manifest: Path | None = None
+    repairs: list[Repair] = field(default_factory=list)
 
 
 @dataclass
 class Result:
     findings: list[Finding] = field(default_factory=list)
     plan: Plan | None = None
-    installed: str | None = None
-    """A name and a version."""
-    wheel: Path | None = None
-    log: Path | None = None
-    manifest: Path | None = None
+    products: list[Product] = field(default_factory=list)
+
+    @property
+    def installed(self) -> str | None:
+        return ", ".join(each.installed for each in self.products if each.installed) or None
 
 
-def install(source: Source, options: Options, reporter: Reporter, *, dry_run: bool, allow_degraded: bool) -> Result:
-    result, home = Result(), store.home()
+def install(
+    sources: Sequence[Source],
+    options: Options,
+    reporter: Reporter,
+    *,
+    dry_run: bool = False,
+    allow_degraded: bool = False,
+    repair: bool = True,
+) -> Result:
+    """Install the sources in order. If one fails, the environment is left as it was before the first."""
+    with _session(options, reporter, allow_degraded, repair, dry_run=dry_run) as session:
+        for source in sources:
+            session.predict(source) if dry_run else session.install(source)
+    for product in session.result.products if exit_status(session.result.findings) else ():
+        if product.manifest:
+            product.manifest.unlink()
+        product.installed = product.manifest = None
+    return session.result
+
+
+def make_wheels(
+    sources: Sequence[Source],
+    folder: Path,
+    options: Options,
+    reporter: Reporter,
+    *,
+    allow_degraded: bool = False,
+    repair: bool = True,
+) -> Result:
+    """Build and audit a wheel of each source, for other machines with the same torch, and put it in `folder`."""
+    with _session(options, reporter, allow_degraded, repair) as session:
+        for source in sources:
+            session.make_wheel(source, folder)
+    return session.result
+
+
+@contextlib.contextmanager
+def _session(
+    options: Options, reporter: Reporter, allow_degraded: bool, repair: bool, *, dry_run: bool = False
+) -> Iterator[_Session]:
+    """A failure within this becomes the first findings of the session's result."""
+    home, result = store.home(), Result()
     try:
-        with tempfile.TemporaryDirectory(prefix="moedoctor-") as name, contextlib.ExitStack() as stack:
-            if dry_run:
-                stack.enter_context(_store_at(Path(name, "store")))
+        with tempfile.TemporaryDirectory(prefix="moedoctor-") as scratch, contextlib.ExitStack() as cleanup:
+            if dry_run:  # It makes the whole plan, in a store that is thrown away.
+                cleanup.enter_context(setting({"MOECORE_HOME": f"{scratch}/store"}))
                 options = replace(options, fetch_toolkit=False)
-            plan = result.plan = make_plan(options, reporter, fetched_in=home)
-            for row in plan.rows():
-                reporter.note(*row)
-            result.findings += plan.findings
-            _Install(source, plan, Path(name), reporter, result, allow_degraded).run(dry_run)
+            get_planner = functools.cache(lambda: Planner(options, fetched_in=home))
+            yield _Session(get_planner, reporter, allow_degraded, repair, Path(scratch), cleanup, result)
     except BuildFailed as failure:
         result.findings[:0] = failure.findings
+    except TooLarge as error:
+        fix = Fix("Move data and outputs out of the project's folder, or name a fresh clone.")
+        result.findings.insert(
+            0, Finding("install.no-source", "error", "The source is too large", (str(error),), (fix,))
+        )
     except OSError as error:
         if not (finding := storage_finding(error, home)):
             raise
         result.findings.insert(0, finding)
-    return result
-
-
-@contextlib.contextmanager
-def _store_at(folder: Path) -> Iterator[None]:
-    """A dry run makes the whole plan, in a store that is thrown away."""
-    previous = str(store.home())
-    os.environ["MOECORE_HOME"] = str(folder)
-    try:
-        yield
-    finally:
-        os.environ["MOECORE_HOME"] = previous
 
 
 @dataclass
-class _Install:
-    source: Source
-    plan: Plan
-    scratch: Path
+class _Session:
+    planner: Callable[[], Planner]
     reporter: Reporter
-    result: Result
     allow_degraded: bool
+    repair: bool
+    scratch: Path
+    cleanup: contextlib.ExitStack
+    result: Result
 
-    def __post_init__(self) -> None:
-        self.env = self.plan.variables.applied()
-        self.pip = Pip(self.plan.python, self.scratch)
-        self.project = self.scratch
-        self.revision: str | None = None
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """A toolchain is chosen only once something has to be compiled."""
+        plan = self.result.plan = self.planner().plan(self.reporter)
+        for row in plan.rows():
+            self.reporter.note(*row)
+        self.result.findings += plan.findings
+        return plan
 
-    def run(self, dry_run: bool) -> None:
-        self.reporter.working("Reading the source")
-        tree, inner, self.revision = obtain(self.source, self.scratch, self.pip, self.env)
-        self.project = tree / inner
-        self.reporter.note("source", f"{self.source} ({self.revision})" if self.revision else str(self.source))
-        facts = preflight.facts_under(self.plan, self.project)
-        unmet = preflight.unmet_needs(facts)
-        self._judge(self._allowed(_with_fix(each, _TRY_ANYWAY) for each in unmet))
-        if facts.project and (uses := (*facts.project.needs.cuda_headers, *facts.project.needs.libraries)):
-            self.reporter.note("needs", ", ".join(use.name for use in uses))
-        if dry_run:
+    @functools.cached_property
+    def journal(self) -> Journal:
+        prefix = self.planner().python.prefix
+        assert prefix
+        on_wait = functools.partial(self.reporter.working, "Waiting for another install")
+        return self.cleanup.enter_context(Journal(prefix, on_wait=on_wait))
+
+    def predict(self, source: Source) -> None:
+        if self._is_wanted(source):
+            job = self._start(source)
+            job.read_wheel() if source.kind == "wheel" else job.predict()
+
+    def install(self, source: Source) -> None:
+        if not self._is_wanted(source):
             return
+        job = self._start(source)
+        if source.kind == "wheel":
+            job.install(*job.read_wheel())
+        else:
+            with job.built() as (wheel, audit):
+                job.install(wheel, audit)
 
-        flags = {name: self.env.get(name) for name in _UNSEEN_BY_NINJA}
-        work = area() / "work" / f"{self.source.label}-{digest(self.source.location, self.plan.key, flags)}"
-        with self._locked(work, "Waiting for another build of this source"):
-            mirror(tree, work / "source", inner)
-            self.project = work / "source" / inner
-            wheel, audit = self._build(work, facts)
-            with self._locked(area() / "locks" / digest(self.plan.python.prefix), "Waiting for another install"):
-                self._install(wheel, audit)
+    def make_wheel(self, source: Source, folder: Path) -> None:
+        job = self._start(source)
+        with job.built() as (wheel, audit):
+            record = manifest.for_other_machines(job.describe(wheel, audit))
+            job.product.wheel = make_portable(wheel, self.plan, audit.loader, record, folder)
 
-    def _build(self, work: Path, facts: Facts) -> tuple[Wheel, Audit]:
-        log = build_wheel(self.project, work / "wheel", self.pip, self.env, self.reporter)
-        self.result.log = work / "build.log"
-        self.result.log.write_text(log.output, encoding="utf-8")
-        if not log.ok:
-            self._judge(blame.explain_failure(log.output))
+    def _start(self, source: Source) -> _Job:
+        self.result.products.append(Product(str(source)))
+        return _Job(self, source, self.result.products[-1], Path(tempfile.mkdtemp(dir=self.scratch)))
+
+    def _is_wanted(self, source: Source) -> bool:
+        python = self.planner().python
+        if not dependencies.applies(source.marker, python):
+            return False
+        if source.kind != "pypi":
+            return True
+        wanted, present = Requirement(source.location), installed(python)
+        name = canonicalize_name(wanted.name)
+        if TORCH_PART.fullmatch(name) and name in present:
+            self.result.findings += dependencies.unmet([wanted], python)[1]
+        elif not (source.is_listed and is_met(wanted, present) and imports(python, name)):
+            return True
+        self.reporter.note("kept", f"{name} {present[name].version}")
+        return False
+
+
+class _Job:
+    """The steps for one source."""
+
+    def __init__(self, session: _Session, source: Source, product: Product, scratch: Path) -> None:
+        self.session, self.source, self.product, self.scratch = session, source, product, scratch
+        self.reporter, self.python = session.reporter, session.planner().python
+        self.pip = Pip(self.python, scratch)
+        self.project = scratch
+        self.revision: str | None = None
+        self.warnings: list[Finding] = []
+
+    def predict(self) -> None:
+        plan, tree = self.session.plan, self._obtain()
+        self.project = tree.root / tree.inner
+        self._judge(predictions.predict(plan, tree, self.reporter))
+
+    def read_wheel(self) -> tuple[Wheel, Audit]:
         self.reporter.working("Auditing the wheel")
-        self.result.wheel = next((work / "wheel").glob("*.whl"))
-        wheel = read_wheel(self.result.wheel, self.scratch / "wheel")
-        audit = Audit(wheel, self.plan, facts)
-        self._judge([*self._allowed(audit.shortfalls(log.output)), *audit.faults()])
-        if audit.compiles_at_first_use:
-            fix = Fix("Start the program that uses it under the same plan, with `moedoctor run --` before its command.")
-            summary = f"{wheel.name} holds sources and no compiled module, so it may compile at first use"
-            self._judge([Finding("extension.not-built", "warning", summary, fixes=(fix,))])
+        plan = self.session.planner().without_toolchain()
+        self.session.result.plan = self.session.result.plan or plan
+        wheel = read_wheel(obtain_wheel(self.source, self.scratch, self.pip), self.scratch / "wheel")
+        audit = Audit(wheel, plan)
+        self._judge([*self._allowed(audit.shortfalls()), *audit.faults()])
         return wheel, audit
 
-    def _install(self, wheel: Wheel, audit: Audit) -> None:
-        python = self.plan.python
-        extras = Requirement(self.source.location).extras if self.source.kind == "pypi" else ()
-        wanted, warnings = dependencies.unmet(wheel.requirements, python, extras)
+    @contextlib.contextmanager
+    def built(self) -> Iterator[tuple[Wheel, Audit]]:
+        """Build a wheel that passes the audit. Its work folder stays locked meanwhile."""
+        plan, tree = self.session.plan, self._obtain()
+        flags = {name: value for name, value in plan.variables.applied().items() if name in manifest.FLAGS}
+        name = f"{self.source.label}.{digest(str(self.source))[:6]}-{digest(plan.key, flags, self.session.repair)}"
+        with work_folder(name, lambda: self.reporter.working("Waiting for another build of this source")) as work:
+            build = Build(tree, work, plan, self.pip, self.reporter, repair=self.session.repair)
+            self.project, self.product.log = build.project, build.log
+            while True:
+                wheel, audit, findings = self._attempt(build)
+                symptoms = "\n".join(line for each in findings for line in (each.summary, *each.evidence))
+                if not (exit_status(findings) and build.repair(symptoms)):
+                    break
+            self.product.repairs = build.repairs
+            for repair in build.repairs:
+                self.reporter.note("repaired", str(repair))
+            self._judge([*findings, *build.warnings, *(build.backend.doubts if exit_status(findings) else ())])
+            assert wheel and audit
+            self.product.wheel = wheel.path
+            yield wheel, audit
+
+    def install(self, wheel: Wheel, audit: Audit) -> None:
+        wanted, warnings = dependencies.unmet(wheel.requirements, self.python, self.source.extras)
         self._judge(warnings)
-        with Transaction(python, self.pip, self.scratch) as transaction:
-            self.reporter.working("Installing")
-            if wanted:
-                transaction.add_requirements(wanted)
-            transaction.add_wheel(wheel)
-            self.reporter.working("Importing it in a plain shell")
-            findings = verify(wheel, audit, self.plan, self.scratch)
-            undeclared = [each for each in findings if each.id == "python.dependency-missing"]
-            if undeclared and (listed := dependencies.unmet(dependencies.listed_only(self.project, python), python)[0]):
-                self.reporter.working("Installing what requirements.txt lists")
-                transaction.add_requirements(listed)
-                cure = f"Its requirements.txt lists {', '.join(map(str, listed))}, so pip was asked for that too."
-                findings = verify(wheel, audit, self.plan, self.scratch)
-                if not exit_status(findings):
-                    findings += (Finding(e.id, "warning", e.summary, (*e.evidence, cure)) for e in undeclared)
-            self._judge(findings)
-            self.result.manifest = self._write_manifest(wheel, audit, transaction.added)
-        self.result.installed = f"{wheel.name} {wheel.version}"
+        self.reporter.working("Installing")
+        added, journal, path = self._add(wanted), self.session.journal, wheel.path
+        if self.source.editable:
+            path = editable.make_editable(wheel, Path(self.source.location), self.scratch, journal)
+        install_wheels("The wheel", [path], self.python, self.pip, journal)
+        if self.source.editable:
+            editable.record_origin(wheel, Path(self.source.location), self.python, journal)
+        self.reporter.working("Importing it in a plain shell")
+        findings = verify(wheel, audit, self.scratch)
+        undeclared = [each for each in findings if each.id == "python.dependency-missing"]
+        in_file = dependencies.listed_only(self.project, self.python) if undeclared else ()
+        if listed := dependencies.unmet(in_file, self.python)[0]:
+            self.reporter.working("Installing what requirements.txt lists")
+            added |= self._add(listed)
+            cure = f"Its requirements.txt lists {', '.join(map(str, listed))}, so pip was asked for that too."
+            findings = verify(wheel, audit, self.scratch)
+            if not exit_status(findings):
+                findings += (Finding(e.id, "warning", e.summary, (*e.evidence, cure)) for e in undeclared)
+        self._judge(findings)
+        self.product.manifest = manifest.keep({**self.describe(wheel, audit), "dependencies_installed": added})
+        self.product.installed = f"{wheel.name} {wheel.version}"
+
+    def describe(self, wheel: Wheel, audit: Audit) -> dict[str, Any]:
+        warnings = [*audit.plan.findings, *self.warnings]
+        return manifest.describe(self.source, self.revision, wheel, audit, self.product.repairs, warnings)
+
+    def _obtain(self) -> Tree:
+        self.reporter.working("Reading the source")
+        tree = obtain(self.source, self.scratch, self.pip)
+        self.revision = tree.revision
+        self.reporter.note("source", f"{self.source} ({tree.revision})" if tree.revision else str(self.source))
+        return tree
+
+    def _attempt(self, build: Build) -> tuple[Wheel | None, Audit | None, list[Finding]]:
+        if not (path := build.run()):
+            return None, None, blame.explain_failure(build.output)
+        self.reporter.working("Auditing the wheel")
+        wheel = read_wheel(path, Path(tempfile.mkdtemp(dir=self.scratch), "wheel"))
+        audit = Audit(wheel, self.session.plan, build)
+        return wheel, audit, [*self._allowed(audit.shortfalls()), *audit.faults()]
+
+    def _add(self, requirements: Sequence[Requirement]) -> dict[str, str]:
+        """All that can take long, and so be interrupted, is done before the environment is touched."""
+        what = "The project's dependencies"
+        wheels = self.pip.download(what, requirements) if requirements else []
+        return install_wheels(what, wheels, self.python, self.pip, self.session.journal)
 
     def _allowed(self, findings: Iterable[Finding]) -> Iterator[Finding]:
         for each in findings:
-            fixes = tuple(fix for fix in each.fixes if fix not in (ALLOW, _TRY_ANYWAY))
-            yield replace(each, severity="warning", fixes=fixes, consequences=()) if self.allow_degraded else each
+            fixes = tuple(fix for fix in each.fixes if fix != ALLOW)
+            allowed = replace(each, severity="warning", fixes=fixes, consequences=())
+            yield allowed if self.session.allow_degraded else each
 
     def _judge(self, findings: Iterable[Finding]) -> None:
         """Stop at an error, and carry warnings along."""
         quoted = [blame.with_quote(each, self.project) for each in findings]
         if exit_status(quoted):
             raise BuildFailed(*sorted(quoted, key=lambda each: each.severity != "error"))
-        self.result.findings += quoted
-
-    @contextlib.contextmanager
-    def _locked(self, folder: Path, waiting: str) -> Iterator[None]:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / ".lock")
-        try:
-            held = lock.acquire(blocking=False)
-        except filelock.Timeout:
-            self.reporter.working(waiting)
-            held = lock.acquire()
-        with held:
-            yield
-
-    def _write_manifest(self, wheel: Wheel, audit: Audit, added: dict[str, str]) -> Path:
-        sha256 = hashlib.sha256(wheel.path.read_bytes()).hexdigest()
-        record = {
-            "schema": MANIFEST_SCHEMA,
-            "name": wheel.name,
-            "version": wheel.version,
-            "source": {"kind": self.source.kind, "location": str(self.source), "revision": self.revision},
-            "wheel": {"file": wheel.path.name, "sha256": sha256},
-            "gpu_code": sorted({str(code) for binary in audit.binaries for code in binary.gpu_code}),
-            "plan": self.plan.summary(),
-            "flags": {name: self.env[name] for name in (*_UNSEEN_BY_NINJA, "LDFLAGS") if name in self.env},
-            "dependencies_installed": added,
-            "warnings": [{"id": each.id, "summary": each.summary} for each in self.result.findings],
-        }
-        moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        path = area() / "manifests" / f"{wheel.name}-{wheel.version}-{moment}-{sha256[:8]}.json"
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps(record, indent=2) + "\n")
-        return path
-
-
-def _with_fix(finding: Finding, fix: Fix) -> Finding:
-    return replace(finding, fixes=(*finding.fixes, fix)) if finding.severity == "error" else finding
+        self.warnings += quoted
+        self.session.result.findings += quoted

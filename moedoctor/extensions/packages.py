@@ -3,28 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
-from collections.abc import Callable, Mapping
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from moedoctor.extensions.keys import area, digest
 from moedoctor.extensions.links import publish_links
 from moedoctor.extensions.variables import plain_environment
+from moedoctor.findings import Finding, Fix
+from moedoctor.logs.failure import name_cause
+from moedoctor.probes import children
 from moedoctor.probes.machine.python import Python
-from moedoctor.system.files import real
+from moedoctor.system.files import matching, real
 from moedoctor.system.process import Outcome, run_logged
+from moedoctor.toolchain.failure import BuildFailed
+
+TORCH_PART = re.compile(r"torch|(pytorch-)?triton|cuda-toolkit|nvidia-(cu|nccl|nvjitlink|nvshmem|nvtx).*")
 
 # From these releases on, pip reports what it would install and setuptools makes wheels by itself.
 _BUILD_TOOLS = ("pip>=22.2", "setuptools>=70.1", "wheel", "packaging")
+_BY_HAND = Fix("Install versions of them that suit this torch, and run this again: nothing will be compiled twice.")
 
 
-def installed(python: Python) -> dict[str, metadata.Distribution]:
-    """By canonical name, the copy that comes first on the import path."""
-    found = reversed(list(metadata.distributions(path=[str(entry) for entry in python.sys_path])))
+def installed(python: Python, first: Sequence[Path] = ()) -> dict[str, metadata.Distribution]:
+    """By canonical name, the copy that comes first on the import path, with the folders `first` in front of that."""
+    found = reversed(list(metadata.distributions(path=[str(entry) for entry in (*first, *python.sys_path)])))
     return {canonicalize_name(name): each for each in found if (name := each.metadata["Name"])}
 
 
@@ -33,29 +45,62 @@ def is_met(requirement: Requirement, present: Mapping[str, metadata.Distribution
     return found is not None and requirement.specifier.contains(found.version, prereleases=True)
 
 
+def script(name: str) -> str:
+    return str(Path(children.__file__).with_name(f"{name}.py"))
+
+
 class Pip:
     """Runs in the user's interpreter, which need have no pip of its own, as in an environment that uv made."""
 
     def __init__(self, python: Python, folder: Path) -> None:
         self._python, self._folder = python, folder
         present = installed(python)
-        self._lacking = [each.name for each in map(Requirement, _BUILD_TOOLS) if not is_met(each, present)]
+        lacking = (each.name for each in map(Requirement, _BUILD_TOOLS) if not is_met(each, present))
+        self.lent = [name for name in lacking if _runs_in(name, python)]
+        """The build tools that moedoctor supplies."""
 
-    def run(
-        self, *arguments: str, env: Mapping[str, str] | None = None, on_line: Callable[[str], None] = lambda line: None
-    ) -> Outcome:
-        """With `env` this is a build, and gets all the tools. Otherwise pip must see the environment as it is."""
-        names = [name for name in self._lacking if env or name == "pip"]
+    def run(self, *arguments: str, env: Mapping[str, str] | None = None, unpack_to: Path | None = None) -> Outcome:
+        """Run pip. With `unpack_to`, it stops once it has unpacked a source archive, which is moved there."""
         variables = {**(env or plain_environment()), "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PYTHONUNBUFFERED": "1"}
         # These would send the package to another place than the environment.
         for name in ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_QUIET"):
             variables.pop(name, None)
-        if names:
-            variables["PYTHONPATH"] = ":".join(filter(None, (str(supply(names)), variables.get("PYTHONPATH"))))
+        if "pip" in self.lent:
+            variables["PYTHONPATH"] = ":".join(filter(None, (str(supply(["pip"])), variables.get("PYTHONPATH"))))
         if index := os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL"):
             variables.setdefault("PIP_INDEX_URL", index)
-        command = [str(self._python.executable), "-m", "pip", "--no-input", *arguments]
-        return run_logged(command, self._folder, variables, on_line)
+        start = [script("download_source"), str(unpack_to)] if unpack_to else ["-m", "pip"]
+        command = [str(self._python.executable), *start, "--no-input", *arguments]
+        return run_logged(command, self._folder, {**variables, "TMPDIR": str(self._folder)})
+
+    def must_run(self, what: str, *arguments: str, fixes: tuple[Fix, ...] = ()) -> None:
+        """Run pip, and raise BuildFailed if it fails. `what` names what was to be installed."""
+        if not (log := self.run(*arguments)).ok:
+            found = name_cause(log.output, Finding("install.failed", "error", ""))
+            lines = [line.strip() for line in log.output.splitlines() if re.match(r"(?i)error|\s+.* depends on ", line)]
+            kind = found.id if found.id.startswith("fs.") else "install.failed"
+            evidence = tuple(lines[:4]) or found.evidence
+            raise BuildFailed(Finding(kind, "error", f"{what} could not be installed", evidence, fixes))
+
+    def download(self, what: str, requirements: Sequence[Requirement]) -> list[Path]:
+        """Get the wheels that the environment lacks for these requirements, with torch and its libraries held fixed.
+
+        Raises BuildFailed.
+        """
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        constraints, report = folder / "torch.txt", folder / "report.json"
+        fixed = {name: each.version for name, each in installed(self._python).items() if TORCH_PART.fullmatch(name)}
+        constraints.write_text("".join(f"{name}=={version}\n" for name, version in fixed.items()))
+        options = ("--dry-run", "--report", str(report), "--constraint", str(constraints))
+        self.must_run(what, "install", *options, *map(str, requirements), fixes=(_BY_HAND,))
+        entries = {canonicalize_name(e["metadata"]["name"]): e for e in json.loads(report.read_bytes())["install"]}
+        if parts := sorted({"torch", *fixed} & set(entries)):
+            summary = f"{what} would replace {', '.join(parts)}"
+            raise BuildFailed(Finding("install.failed", "error", summary, fixes=(_BY_HAND,)))
+        if entries:
+            pinned = map(_pinned, entries.values())
+            self.must_run(what, "wheel", "--no-deps", "--wheel-dir", str(folder), *pinned, fixes=(_BY_HAND,))
+        return matching(folder, "*.whl")
 
 
 def supply(names: list[str]) -> Path:
@@ -67,3 +112,21 @@ def supply(names: list[str]) -> Path:
             tops = {file.parts[0] for file in own.files or ()} - {"..", "__pycache__"}
             links |= {top: real(str(own.locate_file(top))) for top in tops}
     return publish_links(area() / "tools" / digest(links), links)
+
+
+def _runs_in(name: str, python: Python) -> bool:
+    try:
+        supported = SpecifierSet(metadata.metadata(name)["Requires-Python"] or "")
+    except metadata.PackageNotFoundError:
+        return False
+    return not python.version or python.version in supported
+
+
+def _pinned(entry: dict[str, Any]) -> str:
+    """Exactly what an entry of pip's report names."""
+    name, origin = entry["metadata"]["name"], entry["download_info"]
+    if not entry["is_direct"]:
+        return f"{name}=={entry['metadata']['version']}"
+    vcs = origin.get("vcs_info")
+    url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
+    return f"{name} @ {url}" + (f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else "")

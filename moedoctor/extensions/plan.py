@@ -7,12 +7,13 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.version import Version
 
 from moedoctor import store
+from moedoctor.catalog.judge import Setup
 from moedoctor.extensions import acceptance, cuda_home
 from moedoctor.extensions.keys import area, digest, stamp
 from moedoctor.extensions.links import publish_links
@@ -26,6 +27,8 @@ from moedoctor.probes.machine.driver import Driver, probe_driver
 from moedoctor.probes.machine.python import Python, Torch, probe_python
 from moedoctor.probes.machine.search_paths import wheel_roots
 from moedoctor.probes.machine.toolkit import Toolkit, find_toolkits
+from moedoctor.probes.machine.torch_tools import predict_extension_tools
+from moedoctor.remedies.versions import make_fit
 from moedoctor.system.files import distinct_folders, matching
 from moedoctor.system.jobs import GIB, job_count
 from moedoctor.system.progress import Reporter
@@ -38,7 +41,6 @@ from moedoctor.toolchain.pair import Toolchain, tool_environment
 
 # nvcc takes about this much for a file that includes torch's headers.
 _BYTES_PER_JOB = 3 * GIB
-_ADD_FETCH = Fix("Add --fetch-toolkit, and moedoctor fetches what is missing into its own store.")
 _JIT_FOLDER = re.compile(r"torch[^/]*-[0-9a-f]{12}")
 
 
@@ -57,20 +59,22 @@ class Plan:
     torch: Torch
     driver: Driver
     targets: Targets
-    compiler: Compiler
-    toolkit: Toolkit | None
-    cuda_home: Path | None
-    """These two are None only for a torch without CUDA on a machine without a toolkit that works."""
-    variables: Variables
-    key: str
+    compiler: Compiler | None = None
+    """None where nothing is to be compiled."""
+    toolkit: Toolkit | None = None
+    cuda_home: Path | None = None
+    """These two are None also for a torch without CUDA on a machine without a toolkit that works."""
+    variables: Variables = field(default_factory=Variables)
+    key: str = ""
     """Changes with torch, Python and the toolchain. Nothing compiled is shared between keys."""
+    nvcc_archs: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
 
     def rows(self) -> Iterator[tuple[str, str]]:
         yield "python", f"{self.python.version} ({self.python.executable})"
         yield "torch", f"{self.torch.version} ({self.torch.path})"
         yield "toolkit", f"CUDA {self.toolkit.version} ({self.toolkit.root})" if self.toolkit else "none"
-        yield "compiler", f"{self.compiler} ({self.compiler.path})"
+        yield "compiler", f"{self.compiler} ({self.compiler.path})" if self.compiler else "none"
         if self.cuda_home:
             yield "archs", f"{self.targets.arch_list} ({self.targets.reason})"
             yield "libcuda", str(self.driver.libcuda or "a stub, for linking only: there is no driver")
@@ -83,7 +87,7 @@ class Plan:
             "python": {"version": str(self.python.version), "path": str(self.python.executable)},
             "torch": {"version": str(self.torch.version), "path": str(self.torch.path)},
             "toolkit": {"version": str(toolkit.version), "path": str(toolkit.root)} if toolkit else None,
-            "compiler": {"version": str(self.compiler), "path": str(self.compiler.path)},
+            "compiler": {"version": str(self.compiler), "path": str(self.compiler.path)} if self.compiler else None,
             "driver": self.driver.version,
             "archs": self.targets.for_nvcc,
             "set": dict(self.variables.assigned),
@@ -92,46 +96,44 @@ class Plan:
         }
 
 
-def make_plan(options: Options, reporter: Reporter, fetched_in: Path | None = None) -> Plan:
-    """Raises BuildFailed. `fetched_in` is the store to take earlier downloads from, if not the present one."""
-    if sys.platform != "linux":
-        summary = f"Extensions can be built on Linux only, and this is {sys.platform}"
-        raise BuildFailed(Finding("platform.unsupported", "error", summary))
-    reporter.working("Choosing a toolchain")
-    planner = _Planner(options, fetched_in or store.home())
-    tried: list[fetch.Download] = []
-    while True:
-        try:
-            return planner.plan()
-        except BuildFailed as failure:
-            download = planner.remedy(failure, tried) if options.fetch_toolkit else None
-            if download is None:
-                raise BuildFailed(*(_reworded(finding, options) for finding in failure.findings)) from failure
-        tried.append(download)
-        reporter.working(f"Fetching {download}")
-        with Workspace(store.home()) as workspace:
-            fetch.fetch(download, workspace)
+class Planner:
+    """Examines the interpreter, its torch and the driver, and plans for them. Raises BuildFailed.
 
+    `fetched_in` is the store to take earlier downloads from, if not the present one.
+    """
 
-def _reworded(finding: Finding, options: Options) -> Finding:
-    """The choice of a toolchain words its advice for `moedoctor build`."""
-    fixes = [fix for fix in finding.fixes if fix != FETCH_FIX]
-    can_fetch = FETCH_FIX in finding.fixes or (finding.id == "compiler.missing" and not options.cxx)
-    return replace(finding, fixes=(*fixes, _ADD_FETCH) if can_fetch and not options.fetch_toolkit else tuple(fixes))
-
-
-class _Planner:
-    def __init__(self, options: Options, fetched_in: Path) -> None:
-        self.options, self.fetched_in = options, fetched_in
+    def __init__(self, options: Options, fetched_in: Path | None = None) -> None:
+        if sys.platform != "linux":
+            summary = f"Extensions can be built on Linux only, and this is {sys.platform}"
+            raise BuildFailed(Finding("platform.unsupported", "error", summary))
+        self.options, self.fetched_in = options, fetched_in or store.home()
         self.python = probe_python(options.python or sys.executable, packages=["setuptools"], env=plain_environment())
         self.torch = _usable_torch(self.python)
         self.driver = probe_driver(load_cuda=True)
         if self.driver.libcuda and not self.driver.cuda:  # A stub on the loader's path is no driver.
             self.driver = replace(self.driver, libcuda=None)
         self.targets = choose_targets(options.archs, self.driver, self.torch)
-        self.loader = loader_with_torch(self.python.executable, self.torch.path)
 
-    def plan(self) -> Plan:
+    def without_toolchain(self) -> Plan:
+        """A plan for what needs no compiling."""
+        return Plan(self.python, self.torch, self.driver, self.targets)
+
+    def plan(self, reporter: Reporter) -> Plan:
+        reporter.working("Choosing a toolchain")
+        tried: list[fetch.Download] = []
+        while True:
+            try:
+                return self._choose()
+            except BuildFailed as failure:
+                download = self._next_download(failure, tried)
+                if not (download and self.options.fetch_toolkit):
+                    raise BuildFailed(*(self._advised(each, download) for each in failure.findings)) from failure
+            tried.append(download)
+            reporter.working(f"Fetching {download}")
+            with Workspace(store.home()) as workspace:
+                fetch.fetch(download, workspace)
+
+    def _choose(self) -> Plan:
         preferences = Preferences(
             self.options.cuda_home,
             self.options.cxx,
@@ -141,6 +143,7 @@ class _Planner:
             match_torch=True,
             sys_path=self.python.sys_path,
         )
+        loader = loader_with_torch(self.python.executable, self.torch.path)
         plans: dict[Toolchain, Plan] = {}
 
         def trial(toolchain: Toolchain) -> Finding | None:
@@ -148,10 +151,12 @@ class _Planner:
                 return refusal
             toolkit = find_toolkits({**tool_environment(), "CUDACXX": str(toolchain.nvcc)}, sys_path=())[0]
             try:
-                plan = plans[toolchain] = self._lay_out(describe_compiler(toolchain.cxx), toolkit, toolchain)
+                plan = self._lay_out(describe_compiler(toolchain.cxx), toolkit, toolchain)
             except BuildFailed as failure:  # Another compiler may do better.
                 return failure.findings[0]
-            return acceptance.failed_trial(self.python, self.loader, self.targets, plan.variables.applied())
+            tools = predict_extension_tools(env := plan.variables.applied())
+            plans[toolchain] = replace(plan, nvcc_archs=tools.nvcc_archs)
+            return acceptance.failed_trial(self.python, loader, self.targets, tools, env)
 
         try:
             choice = choose(preferences, self.driver, trial)
@@ -166,7 +171,20 @@ class _Planner:
         findings = [each for each in choice.findings if pointed_to or each.id != "toolkit.torch-mismatch"]
         return replace(plans[choice.toolchain], findings=(*findings, *self._warnings()))
 
-    def remedy(self, failure: BuildFailed, tried: list[fetch.Download]) -> fetch.Download | None:
+    def _advised(self, finding: Finding, download: fetch.Download | None) -> Finding:
+        """Offer --fetch-toolkit only where it can help. The choice of a toolchain offers it for `moedoctor build`."""
+        if FETCH_FIX not in finding.fixes and finding.id != "compiler.missing":
+            return finding
+        fixes = tuple(fix for fix in finding.fixes if fix != FETCH_FIX)
+        if download:
+            needs = "" if download.source == "pypi" or fetch.find_conda() else " It needs conda, mamba or micromamba."
+            fixes += (Fix(f"Add --fetch-toolkit, and moedoctor fetches {download} into its own store.{needs}"),)
+        elif finding.id.startswith("toolkit.") and not self.options.cuda_home:
+            setup = Setup(self.python.version, self.torch.version, self.torch.cuda, driver=self.driver.cuda)
+            fixes += make_fit(replace(setup, gpus=tuple(gpu.sm for gpu in self.driver.gpus)), replacing=("toolkit",))
+        return replace(finding, fixes=fixes)
+
+    def _next_download(self, failure: BuildFailed, tried: list[fetch.Download]) -> fetch.Download | None:
         """The next download that may help."""
         ids = [finding.id for finding in failure.findings if finding.severity == "error"]
         if any(each.startswith(("fs.", "ninja.")) for each in ids):
@@ -176,7 +194,10 @@ class _Planner:
             return fetch.pick_compiler()
         if self.options.cuda_home or (self.options.cxx and "compiler.missing" in ids):
             return None
-        toolkit = fetch.pick_for_torch(self.torch.cuda or Version("13.0"))
+        try:
+            toolkit = fetch.pick_for_torch(self.torch.cuda or Version("13.0"), self.targets.sms)
+        except BuildFailed:
+            return None
         return None if toolkit in tried else toolkit
 
     def _warnings(self) -> Iterator[Finding]:
@@ -194,7 +215,7 @@ class _Planner:
         assert compiler.path
         ninja = {"ninja": Path(ninja_program())}
         programs = [publish_links(area() / "tools" / digest(ninja), ninja)]
-        if self.options.python:
+        if self.options.python or str(self.python.executable) != sys.executable:
             programs.append(self.python.executable.parent)
         # torch gives CC, and not CXX, to nvcc.
         assigned = {"CC": str(compiler.c_path or compiler.path), "CXX": str(compiler.path)}
@@ -208,6 +229,7 @@ class _Planner:
             assigned |= dict.fromkeys(("CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT"), str(home))
             assigned |= dict.fromkeys(("NVCC_CCBIN", "CUDAHOSTCXX"), str(compiler.path))
             assigned |= {"CUDACXX": str(home / "bin/nvcc"), "TORCH_CUDA_ARCH_LIST": self.targets.arch_list}
+            assigned["CUDAARCHS"] = self.targets.for_cmake
             if self.torch.cuda and not self.driver.gpus:
                 # By a wide convention, this keeps a build that sees no GPU from leaving out its kernels.
                 assigned["FORCE_CUDA"] = os.environ.get("FORCE_CUDA", "1")
@@ -221,6 +243,7 @@ class _Planner:
         if compiler.is_condas and (headers := self.python.multiarch_headers):
             links = {f"{headers.parent.name}/{headers.name}": headers}
             lists.setdefault("CPATH", []).append(publish_links(area() / "tools" / digest(links), links))
+        lists["CMAKE_PREFIX_PATH"] = [self.torch.path / "share/cmake"]
         lists["LD_RUN_PATH"] = [*distinct_folders(run_path)]
         link_flags = [f"-L{folder}" for folder in lists.get("LIBRARY_PATH", ())]
         link_flags += (f"-Wl,-rpath,{folder}" for folder in lists["LD_RUN_PATH"])
@@ -231,6 +254,7 @@ class _Planner:
         made_from = digest([*map(stamp, files)], self.python.version, self.python.abi_flags, home)
         key = f"torch{self.torch.version}-{made_from}"
         assigned |= {"MAX_JOBS": str(job_count(_BYTES_PER_JOB)), "TORCH_EXTENSIONS_DIR": str(_jit_root() / key)}
+        assigned["CMAKE_BUILD_PARALLEL_LEVEL"] = assigned["MAX_JOBS"]
         removed = ("PYTORCH_NVCC",) if "PYTORCH_NVCC" in os.environ else ()
         variables = Variables(assigned, prepended | {"LDFLAGS": shlex.join(link_flags)}, removed)
         return Plan(self.python, self.torch, self.driver, self.targets, compiler, toolkit, home, variables, key)

@@ -1,170 +1,140 @@
-"""Get a project's source, and keep a copy of it to build in. The user's own folder is only read."""
+"""Tell what kind of source a user has named, on the command line or in a requirements file."""
 
 from __future__ import annotations
 
-import filecmp
 import os
 import re
-import shutil
-import stat
 import urllib.parse
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 
-from moedoctor import store
-from moedoctor.extensions.packages import Pip
-from moedoctor.findings import Finding, Fix
 from moedoctor.system.files import matching, real
-from moedoctor.system.process import run_logged
-from moedoctor.toolchain.failure import BuildFailed
 
 _URL = re.compile(r"(git\+)?(https?|ssh|git|file)://.+|[\w.-]+@[\w.-]+:.+")
-_ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
-_KEPT_OBJECTS = re.compile(r"build/temp\.[^/]*")
-# What earlier builds left in the user's folder, perhaps for another torch.
-_LEFTOVER = re.compile(
-    r"build/(temp\.[^/]*|lib(\.[^/]*)?|bdist\.[^/]*)|(.*/)?(__pycache__|[^/]*\.egg-info|[^/]*\.(cpython-[^/]*|abi3)\.so)"
-)
+_ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
+_INDEX_OPTIONS = {
+    "-i": "PIP_INDEX_URL",
+    "--index-url": "PIP_INDEX_URL",
+    "--extra-index-url": "PIP_EXTRA_INDEX_URL",
+    "-f": "PIP_FIND_LINKS",
+    "--find-links": "PIP_FIND_LINKS",
+    "--trusted-host": "PIP_TRUSTED_HOST",
+    "--no-index": "PIP_NO_INDEX",
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Source:
-    kind: Literal["folder", "archive", "git", "pypi"]
+    kind: Literal["folder", "archive", "wheel", "git", "pypi"]
     location: str
+    """A path, a URL or a requirement. It may hold a secret, which `str` leaves out."""
+    extras: tuple[str, ...] = ()
+    editable: bool = False
+    marker: Marker | None = None
+    is_listed: bool = False
+    """Whether it is a line of a requirements file, which a package that is installed and works already meets."""
 
     @property
     def label(self) -> str:
-        return (
-            re.sub(r"[^A-Za-z0-9_.]+", "-", self.location.rstrip("/").rpartition("/")[2])[:40].strip(".-") or "source"
-        )
+        """A short name that is safe in a path."""
+        return re.sub(r"[^A-Za-z0-9_.]+", "-", str(self).rstrip("/").rpartition("/")[2])[:40].strip(".-") or "source"
 
     def __str__(self) -> str:
-        """Without a password or token."""
-        return re.sub(r"(?<=://)[^/@]*@", "", self.location)
+        return without_secrets(self.location)
 
 
-def identify(text: str) -> Source:
+def without_secrets(text: str) -> str:
+    """Remove the credentials and the query from each URL. The user name of ssh is no secret, and is needed."""
+    text = re.sub(r"(?<=://)(?:[^/\s]*@|[^/@\s]*:(?![0-9]+/)[^@\s]*@)", lambda m: m[0] * (m[0] == "git@"), text)
+    return re.sub(r"(://[^\s?#]*)\?[^\s#]*", r"\1", text)
+
+
+def identify(text: str, *, editable: bool = False, base: Path = Path()) -> Source:
     """Raises ValueError. What looks like a path is never sought on PyPI, where a stranger may own the name."""
-    path = Path(os.path.expanduser(text))
+    source = _identify(text, base)
+    if editable and source.kind != "folder":
+        raise ValueError(f"only a folder can be installed as editable, and {source} is not one")
+    return replace(source, editable=editable)
+
+
+def _identify(text: str, base: Path) -> Source:
+    path, extras = base / os.path.expanduser(text), ()
+    if not os.path.exists(path) and (parts := re.fullmatch(r"([.~/].*|.*/.*)\[([\w, -]+)\]", text)):
+        path, extras = base / os.path.expanduser(parts[1]), tuple(re.findall(r"[\w-]+", parts[2]))
     if text and os.path.isdir(path):
         if not matching(path, "setup.py", "pyproject.toml"):
             raise ValueError(f"{path} has neither a setup.py nor a pyproject.toml")
-        return Source("folder", str(real(path)))
-    if text.endswith(_ARCHIVES) and os.path.isfile(path):
-        return Source("archive", str(real(path)))
-    if _URL.fullmatch(text):
-        return Source("git", text)
+        return Source("folder", str(real(path)), extras)
     if os.path.isfile(path):
-        raise ValueError(f"{path} is a file; name the project's folder or its source archive")
+        if not path.name.endswith((*_ARCHIVES, ".whl")):
+            raise ValueError(f"{path} is a file; name a project's folder, its source archive or a wheel, or use -r")
+        return Source("wheel" if path.suffix == ".whl" else "archive", str(real(path)), extras)
+    if _URL.fullmatch(text):
+        name = re.split("[?#]", text)[0]
+        if name.startswith("file://") and name.endswith((*_ARCHIVES, ".whl")):
+            return _identify(urllib.parse.unquote(urllib.parse.urlsplit(name).path), base)
+        return Source("wheel" if name.endswith(".whl") else "archive" if name.endswith(_ARCHIVES) else "git", text)
     try:
-        if not text.endswith((*_ARCHIVES, ".whl")) and not Requirement(text).url:
-            return Source("pypi", text)
+        if not text.endswith((*_ARCHIVES, ".whl")) or " @ " in text:
+            named = Requirement(text)
+            marker, named.marker = named.marker, None
+            source = _identify(named.url, base) if named.url else Source("pypi", str(named) if marker else text)
+            return replace(source, extras=tuple(named.extras), marker=marker)
     except InvalidRequirement:
         pass
-    raise ValueError(f"{text!r} is not a folder that exists, a git URL or a name on PyPI")
+    raise ValueError(f"{without_secrets(text)!r} is not a folder that exists, a URL or a name on PyPI")
 
 
-def obtain(source: Source, scratch: Path, pip: Pip, env: Mapping[str, str]) -> tuple[Path, str, str | None]:
-    """The tree, the project's folder within it, and the commit or archive that it came from."""
-    if source.kind == "folder":
-        return Path(source.location), "", None
-    if source.kind == "git":
-        return _clone(source, scratch / "clone")
-    archive = Path(source.location)
-    if source.kind == "pypi":
-        only_source = ("--no-deps", "--no-build-isolation", "--no-binary", Requirement(source.location).name)
-        log = pip.run("download", "-v", *only_source, "--dest", str(scratch / "download"), source.location, env=env)
-        if not log.ok:
-            raise _unavailable(source, log.output, "Only a release with a source archive can be built.")
-        (archive,) = (scratch / "download").iterdir()
-    unpacked = scratch / "unpacked"
+def read_requirements(path: Path) -> tuple[list[Source], dict[str, str]]:
+    """Return the sources in a requirements file, and pip's variables for the indexes it names. Raises ValueError."""
+    sources: list[Source] = []
+    variables: dict[str, str] = {}
+    for where, file, option, value in _lines(path, ()):
+        try:
+            if option in _INDEX_OPTIONS:
+                name = _INDEX_OPTIONS[option]
+                is_beside = name == "PIP_FIND_LINKS" and os.path.exists(file.parent / value)
+                value = real(file.parent / value).as_uri() if is_beside else value or "1"
+                earlier = "" if name in ("PIP_INDEX_URL", "PIP_NO_INDEX") else variables.get(name, os.getenv(name, ""))
+                variables[name] = f"{earlier} {value}".strip()
+            elif option not in ("", "-e", "--editable") or " --" in value:
+                raise ValueError(
+                    f"the option {option or '--' + value.partition(' --')[2].split('=')[0]} is not supported"
+                )
+            else:
+                # pip takes a relative path from the working directory. One that is only beside the file serves too.
+                base = Path() if os.path.exists(value.partition("[")[0]) or "/" not in value else file.parent
+                sources.append(replace(identify(value, editable=bool(option), base=base), is_listed=True))
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from error
+    return sources, variables
+
+
+def _lines(path: Path, outer: tuple[Path, ...]) -> Iterator[tuple[str, Path, str, str]]:
+    """Yield the place, the file, the option and the value of each line, following -r."""
+    if real(path) in outer:
+        raise ValueError(f"{path} includes itself")
     try:
-        shutil.unpack_archive(archive, unpacked, **({} if archive.suffix == ".zip" else {"filter": "data"}))  # type: ignore[arg-type]
-    except (shutil.ReadError, EOFError) as error:
-        raise _unavailable(source, str(error), "Download it again.") from error
-    entries = list(unpacked.iterdir())
-    return entries[0] if len(entries) == 1 and entries[0].is_dir() else unpacked, "", archive.name
-
-
-def _clone(source: Source, folder: Path) -> tuple[Path, str, str]:
-    """Reads pip's form: git+URL@REVISION#subdirectory=FOLDER."""
-    address, _, fragment = source.location.removeprefix("git+").partition("#")
-    parts = re.fullmatch(r"(\w+://[^/]*/[^@]*|[^/@]+@[^/:]+:[^@]*)(?:@([^-].*))?", address)
-    url, revision = parts.groups() if parts else (address, None)
-    if not shutil.which("git"):
-        raise _unavailable(source, "git is not on PATH", "Install git, or name a folder.")
-    folder.mkdir()
-    steps = [["clone", "--quiet", "--", url, "."], *([["checkout", "--quiet", revision, "--"]] if revision else [])]
-    for step in (*steps, ["submodule", "update", "--quiet", "--init", "--recursive"], ["rev-parse", "HEAD"]):
-        log = run_logged(["git", *step], folder, {**os.environ, "GIT_TERMINAL_PROMPT": "0"})
-        if not log.ok:
-            raise _unavailable(source, log.output, "Check the URL and the revision, or clone it and name the folder.")
-    inner = urllib.parse.parse_qs(fragment).get("subdirectory", [""])[0]
-    if not real(folder / inner).is_relative_to(real(folder)) or not matching(
-        folder / inner, "setup.py", "pyproject.toml"
-    ):
-        advice = "Name the project's folder with #subdirectory=FOLDER."
-        raise _unavailable(source, f"There is no setup.py or pyproject.toml in {inner or 'its root'}", advice)
-    return folder, inner, log.output.strip()
-
-
-def _unavailable(source: Source, log: str, advice: str) -> BuildFailed:
-    lines = [line.strip()[:300] for line in log.strip().splitlines()]
-    evidence = [line for line in lines if re.match(r"ERROR|fatal|\w+Error", line)][:3] or lines[-2:]
-    summary = f"The source of {source} could not be had"
-    return BuildFailed(Finding("install.no-source", "error", summary, tuple(evidence), (Fix(advice),)))
-
-
-def mirror(tree: Path, copy: Path, project: str = "") -> None:
-    """Make `copy` equal to `tree`, but for its objects.
-
-    A file that is the same keeps its time, so ninja skips it. One that differs gets the present time, however old.
-    """
-    tree, home = real(tree), real(store.home())
-
-    def in_project(relative: Path) -> str:
-        return os.path.relpath(relative, project or ".")
-
-    def is_wanted(relative: Path) -> bool:
-        path = tree / relative
-        is_generated = not path.is_symlink() and matching(path, "pyvenv.cfg", "conda-meta", "CMakeCache.txt")
-        return not (_LEFTOVER.fullmatch(in_project(relative)) or is_generated or path == home)
-
-    def sync(folder: Path) -> None:
-        (copy / folder).mkdir(parents=True, exist_ok=True)
-        names = os.listdir(tree / folder) if (tree / folder).is_dir() else []
-        wanted = {name for name in names if is_wanted(folder / name)}
-        for name in set(os.listdir(copy / folder)) - wanted:
-            if in_project(folder / name) == "build" and not (copy / folder / name).is_symlink():
-                sync(folder / name)
-            elif not _KEPT_OBJECTS.fullmatch(in_project(folder / name)):
-                _remove(copy / folder / name)
-        for name in wanted:
-            original, twin = tree / folder / name, copy / folder / name
-            if original.is_symlink() or twin.is_symlink() or original.is_dir() != twin.is_dir():
-                _remove(twin)
-            if original.is_symlink() and real(original).is_relative_to(tree):
-                twin.symlink_to(os.path.relpath(real(original), original.parent))
-            elif original.is_symlink() and original.is_dir():
-                # A build folder on another disk would be written to; other folders outside the tree are only read.
-                if in_project(folder / name) != "build":
-                    twin.symlink_to(real(original))
-            elif original.is_dir():
-                sync(folder / name)
-            elif original.is_file():
-                if not (twin.exists() and filecmp.cmp(original, twin, shallow=False)):
-                    shutil.copyfile(original, twin)
-                twin.chmod(stat.S_IMODE(original.stat().st_mode) | stat.S_IWUSR)
-
-    sync(Path())
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+        content = path.read_bytes()
+        # PowerShell's `pip freeze > file` writes UTF-16.
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from error
+    start = ""
+    for number, line in enumerate([*text.splitlines(), ""], 1):
+        line, start = (start + re.sub(r"(^|\s)#.*", "", line)).strip(), ""
+        if line.endswith("\\"):
+            start = line[:-1]
+        elif line:
+            line = re.sub(r"\$\{(\w+)\}", lambda name: os.environ.get(name[1], name[0]), line)
+            found = re.fullmatch(r"(--[\w-]+|-\w)[\s=]*(.*)", line)
+            option, value = found.groups() if found else ("", line)
+            if option in ("-r", "--requirement"):
+                yield from _lines(path.parent / value, (*outer, real(path)))
+            else:
+                yield f"{path}, line {number}", path, option, value

@@ -14,6 +14,7 @@ from moedoctor.system import archs
 from moedoctor.toolchain.failure import BuildFailed
 
 NAME_ANOTHER = Fix("Name an older architecture with --arch: later GPUs run its PTX.")
+_ASKED, _DEFAULT = "as asked", "the default, with no GPU or arch list to go by"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,20 @@ class Targets:
     names: tuple[str, ...]
     """As in "8.0" and "9.0a", oldest first."""
     reason: str
+
+    @property
+    def are_asked(self) -> bool:
+        return self.reason == _ASKED
+
+    @property
+    def is_default(self) -> bool:
+        return self.reason == _DEFAULT
+
+    @property
+    def for_cmake(self) -> str:
+        """As CUDAARCHS wants them, where a bare number means machine code and PTX."""
+        names = (name.replace(".", "") for name in self.arch_list.split(";"))
+        return ";".join(name.removesuffix("+PTX") if "+" in name else f"{name}-real" for name in names)
 
     @property
     def arch_list(self) -> str:
@@ -48,10 +63,10 @@ def choose_targets(requested: Sequence[str], driver: Driver, torch: Torch) -> Ta
     """What was asked for, else TORCH_CUDA_ARCH_LIST as torch would, else the GPUs present, else the defaults."""
     listed = [word for word in archs.split_list(os.environ.get("TORCH_CUDA_ARCH_LIST", "")) if word.lower() != "native"]
     sources = (
-        (requested, "as asked"),
+        (requested, _ASKED),
         (listed, "TORCH_CUDA_ARCH_LIST"),
         ([arch_name(gpu.capability) for gpu in driver.gpus], "the GPUs present"),
-        (archs.DEFAULT_ARCHS, "the default, with no GPU or arch list to go by"),
+        (archs.DEFAULT_ARCHS, _DEFAULT),
     )
     words, reason = next(source for source in sources if source[0])
     try:

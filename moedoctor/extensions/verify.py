@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from moedoctor.extensions.audit import Audit
 from moedoctor.extensions.cuda_home import STUB
+from moedoctor.extensions.packages import installed
 from moedoctor.extensions.plan import Plan
 from moedoctor.extensions.variables import plain_environment
 from moedoctor.extensions.wheel import Wheel
 from moedoctor.findings import Finding, Fix
 from moedoctor.logs import explain
 from moedoctor.probes.children import ask
-from moedoctor.probes.machine.python import probe_python
+from moedoctor.probes.machine.python import Python, probe_python
 from moedoctor.system.files import matching, real
 
 _TIMEOUT = 300.0
+_NOT_THE_PRODUCT = re.compile(r"tests?|testing|examples?|benchmarks?|docs?|scripts?|tools?|setup|conftest")
 
 
 @dataclass(frozen=True)
@@ -28,22 +33,33 @@ class _Attempt:
     place: str | None = None
 
 
-def verify(wheel: Wheel, audit: Audit, plan: Plan, scratch: Path) -> list[Finding]:
-    """Compiled modules are imported by name, since a package may hide their failure."""
-    files = [binary.path.relative_to(wheel.unpacked) for binary in audit.binaries if binary.is_extension]
-    compiled = [".".join((*file.parent.parts, file.name.partition(".")[0])) for file in files]
-    compiled = [name for name in compiled if all(part.isidentifier() for part in name.split("."))]
-    names = [*wheel.packages, *compiled]
+def imports(python: Python, name: str) -> bool:
+    """Whether the installed distribution `name` imports after torch, with each of its compiled modules."""
+    found = installed(python).get(canonicalize_name(name))
+    files = [str(file) for file in (found and found.files) or ()]
+    compiled = [file for file in files if re.search(r"\.(cpython-[^/]*|abi3)\.so$|(^|/)_C\.so$", file)]
+    return found is not None and not _import(_modules(files, compiled), python, plain_environment()).error
+
+
+def verify(wheel: Wheel, audit: Audit, scratch: Path) -> list[Finding]:
+    """Import the wheel's packages. Compiled modules are imported by name, since a package may hide their failure."""
+    plan = audit.plan
+    names = _modules(
+        wheel.files, [str(each.path.relative_to(wheel.unpacked)) for each in audit.binaries if each.is_extension]
+    )
     env, findings = plain_environment(), []
     if shadowed := _shadowed(wheel, names, plan):
         return [shadowed]
+    if audit.needs_driver and not plan.cuda_home:
+        summary = f"{wheel.name} needs NVIDIA's driver, and this machine has none, so it was not imported"
+        return [Finding("driver.missing", "warning", summary)]
     if audit.needs_driver:
         env["LD_LIBRARY_PATH"] = ":".join(filter(None, (str(_stand_ins(plan, scratch)), env.get("LD_LIBRARY_PATH"))))
         summary = f"{wheel.name} needs NVIDIA's driver to be imported, and this machine has none"
         evidence = ("The build is sound: it imports once a stub stands in for the driver.",)
         fix = Fix("Import it on a machine with the driver, or start the container with --gpus all.")
         findings.append(Finding("driver.missing", "warning", summary, evidence, (fix,)))
-    attempt = _import(names, plan, env)
+    attempt = _import(names, plan.python, env)
     if not attempt.error:
         return findings
     causes = explain(attempt.error)
@@ -59,9 +75,17 @@ def verify(wheel: Wheel, audit: Audit, plan: Plan, scratch: Path) -> list[Findin
     return [Finding(kind, "error", f"{wheel.name} was built, and does not import in a plain shell", (attempt.error,))]
 
 
-def _import(names: Sequence[str], plan: Plan, env: dict[str, str]) -> _Attempt:
+def _modules(files: Sequence[str], compiled: Sequence[str]) -> list[str]:
+    """What a user imports, leaving aside the tests and examples that many wheels carry by mistake."""
+    tops = (re.fullmatch(r"(\w+)(/__init__)?\.py", name) for name in files)
+    names = [top[1] for top in tops if top and not _NOT_THE_PRODUCT.fullmatch(top[1])]
+    names += (".".join((*Path(file).parent.parts, Path(file).name.partition(".")[0])) for file in compiled)
+    return [name for name in names if all(map(str.isidentifier, name.split(".")))]
+
+
+def _import(names: Sequence[str], python: Python, env: dict[str, str]) -> _Attempt:
     request = json.dumps({"names": names, "files": [], "torch_first": True, "first_entries": []})
-    answer, outcome = ask(plan.python.executable, "import_module", request, timeout=_TIMEOUT, env=env)
+    answer, outcome = ask(python.executable, "import_module", request, timeout=_TIMEOUT, env=env)
     if answer is None:
         return _Attempt(f"The process {outcome.ending()}")
     missing = answer.get("missing_module")

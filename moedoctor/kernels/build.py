@@ -59,16 +59,18 @@ def build_kernels(request: Request, reporter: Reporter | None = None, driver: Dr
         summary = f"The kernels can be built on Linux only, and this is {sys.platform}"
         return Result((Finding("platform.unsupported", "error", summary),))
     reporter = reporter or Reporter()
+    driver = driver or probe_driver()
     warnings: list[Finding] = []
     try:
         with Workspace(request.home, lambda: reporter.working("Waiting for another build in this store")) as workspace:
-            build, cached = _build(request, driver or probe_driver(), workspace, reporter, warnings)
+            build, cached = _build(request, driver, workspace, reporter, warnings)
     except BuildFailed as failure:
         return Result((*failure.findings, *warnings))
     except OSError as error:
         if finding := storage_finding(error, request.home):
             return Result((finding, *warnings))
         raise
+    warnings += [each for each in _unserved_gpus(build, driver) if each.id not in {known.id for known in warnings}]
     return Result(tuple(warnings), build, cached)
 
 
@@ -91,7 +93,7 @@ def _build(
     reporter.note("toolchain", str(choice.toolchain))
     reporter.note("why", choice.reason)
     recipe = plan(choice.toolchain, wanted.archs, sources)
-    warnings += (*choice.findings, *_risks(recipe, driver))
+    warnings += (*choice.findings, *_shared_runtime(recipe))
     if request.replay:
         return _replay(request.replay, recipe, workspace, reporter), False
     build, cached = compiling.make(recipe, workspace, reporter.progress)
@@ -156,21 +158,21 @@ def _torch_cuda() -> Version | None:
     return read_torch(Path(spec.origin).parent).cuda if spec and spec.origin else None
 
 
-def _risks(recipe: Recipe, driver: Driver) -> Iterator[Finding]:
+def _shared_runtime(recipe: Recipe) -> Iterator[Finding]:
     if "libstdc++.a" not in recipe.toolchain.parts:
         summary = "The compiler has no static libstdc++, so the library will need libstdc++.so.6 where it runs"
         fix = Fix("Install it (libstdc++-static on Fedora and RHEL), and build again.")
         yield Finding("link.library-missing", "warning", summary, fixes=(fix,))
-    built = [store.arch_capability(arch) for arch in recipe.archs]
-    cuda = recipe.toolchain.cuda_version
+
+
+def _unserved_gpus(build: store.Build, driver: Driver) -> Iterator[Finding]:
     for capability in sorted({gpu.capability for gpu in driver.gpus if gpu.capability >= store.OLDEST_CAPABILITY}):
-        arch = store.arch_name(capability)
-        fixes = (Fix("Build for it too.", ByHand(f"moedoctor build --arch {arch}")),)
-        if min(built) > capability:
-            yield Finding("arch.not-in-binary", "warning", f"This build cannot run on this {arch} GPU", fixes=fixes)
-        elif not store.is_native(recipe.archs, capability) and driver.cuda and cuda.release[:2] > driver.cuda.release:
-            summary = f"This {arch} GPU needs the PTX of CUDA {cuda}, and the driver loads it only up to {driver.cuda}"
-            yield Finding("driver.too-old", "warning", summary, fixes=fixes)
+        wanted = store.Wanted(build.target.source_hash, capability, str(driver.cuda) if driver.cuda else None)
+        try:
+            wanted.check(Path("This build"), build.target)
+        except store.BuildUnavailable as error:
+            fix = Fix("Build for that GPU.", ByHand(f"moedoctor build --arch {store.arch_name(capability)}"))
+            yield Finding(error.finding_id, "warning", error.reason, fixes=(fix,))
 
 
 def _replay(recorded: Manifest, recipe: Recipe, workspace: Workspace, reporter: Reporter) -> store.Build:

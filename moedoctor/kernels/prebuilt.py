@@ -12,6 +12,7 @@ from packaging.version import Version
 
 import moedoctor
 from moedoctor import store
+from moedoctor.actions import ByHand
 from moedoctor.findings import Finding, Fix
 from moedoctor.kernels.build import Request, Result, build_kernels
 from moedoctor.kernels.manifest import Manifest
@@ -19,6 +20,7 @@ from moedoctor.probes.machine.driver import Driver
 from moedoctor.system.elf import read_elf
 from moedoctor.system.progress import Reporter
 from moedoctor.system.wheels import pack_wheel
+from moedoctor.toolchain.failure import FETCH_FIX
 
 ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 OLDEST_GLIBC = "2.28"
@@ -54,7 +56,12 @@ def build_wheel(request: Request, folder: Path, reporter: Reporter) -> Result:
     reporter.note("for", f"driver {OLDEST_DRIVER.version} and glibc {OLDEST_GLIBC}, or later")
     result = build_kernels(replace(request, archs=request.archs or ARCHS, glibc=OLDEST_GLIBC), reporter, OLDEST_DRIVER)
     if not result.build:
-        return result
+        fetch = Fix(FETCH_FIX.summary, ByHand.run("moedoctor", "build", "--wheel", folder, "--fetch-toolkit"))
+        fixed = (
+            replace(each, fixes=tuple(fetch if fix == FETCH_FIX else fix for fix in each.fixes))
+            for each in result.findings
+        )
+        return Result(tuple(fixed))
     if fault := _not_portable(result.build):
         return Result((fault,))
     with tempfile.TemporaryDirectory(prefix="moedoctor-") as scratch:

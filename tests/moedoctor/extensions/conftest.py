@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,31 @@ class User:
         for shared in ("module.h", "tiny_build.py"):
             shutil.copy(PROJECTS / shared, copy)
         return copy
+
+    def plain_project(self, name, files, *commands, requires=()):
+        """A project that builds quickly: these shell commands fill the folder `out`, which becomes the wheel."""
+        backend = f'requires = {json.dumps(requires)}\nbuild-backend = "plain_backend"\nbackend-path = ["."]'
+        own = {"pyproject.toml": f"[build-system]\n{backend}\n", "build.sh": "\n".join(commands), "NAME": name}
+        for path, text in (own | files).items():
+            (self.folder / name / path).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name / path).write_text(text)
+        for shared in ("module.h", "plain_backend.py"):
+            shutil.copy(PROJECTS / shared, self.folder / name)
+        return self.folder / name
+
+    def publish(self, name, files, requires=""):
+        """Put a wheel where this user's pip finds it."""
+        self.env["PIP_FIND_LINKS"] = str(self.folder)
+        requires = requires and f"Requires-Dist: {requires}"
+        about = {
+            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 0.1\n{requires}",
+            "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            "RECORD": "",
+        }
+        with zipfile.ZipFile(path := self.folder / f"{name}-0.1-py3-none-any.whl", "w") as wheel:
+            for file, text in (files | {f"{name}-0.1.dist-info/{key}": text for key, text in about.items()}).items():
+                wheel.writestr(file, text)
+        return path
 
     def command(self, verb, *arguments):
         return [sys.executable, "-m", "moedoctor", verb, "--python", str(self.python), *map(str, arguments)]

@@ -1,6 +1,6 @@
 import json
+import shutil
 import subprocess
-import zipfile
 from pathlib import Path
 
 from moedoctor.probes.machine.driver import probe_driver
@@ -19,15 +19,11 @@ def test_nccl_comes_from_torchs_wheels_and_a_failed_upgrade_is_undone(user):
     assert manifest["plan"]["torch"] == report["plan"]["torch"]
 
     # The new release needs two packages and lists one of them, which is installed and must go again.
-    with zipfile.ZipFile(user.folder / "listed-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("listed/__init__.py", "")
-        wheel.writestr("listed-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: listed\nVersion: 1\n")
-        wheel.writestr("listed-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("listed-1.dist-info/RECORD", "")
+    user.publish("listed", {"listed/__init__.py": ""})
     (project / "requirements.txt").write_bytes("\ufefflisted  # needed\r\ntorch\r\n".encode())
     (project / "front.py").write_text("import listed\nimport unlisted\n")
     before = user.snapshot(user.prefix)
-    report = user.install(project, PIP_FIND_LINKS=str(user.folder))
+    report = user.install(project)
     assert report["errors"]["python.dependency-missing"]["evidence"][-1].endswith("front.py:2: import unlisted")
     assert user.snapshot(user.prefix) == before
 
@@ -81,15 +77,17 @@ def test_objects_survive_a_failed_link(user):
     assert (user.answer("fails_at_link"), kernel.stat().st_mtime_ns) == (2, compiled_at)
 
 
-def test_a_dry_run_finds_a_missing_library_and_changes_nothing(user):
+def test_a_dry_run_of_a_name_warns_runs_none_of_its_code_and_changes_nothing(user):
     project = user.project("needs_nccl")
     script = project / "setup.py"
-    script.write_text(script.read_text().replace('["nccl"]', '["nccl", "absent"]'))
-    (project / "builder.py").write_text('from torch.utils import cpp_extension\n\nflags = ["-llater"]\n')
+    ran = f"open({str(user.folder / 'ran')!r}, 'w')"
+    script.write_text(script.read_text().replace('["nccl"]', '["nccl", "absent"]') + ran)
+    (project / "main.cpp").write_text("#include <nowhere/to_be_found.h>")
+    shutil.make_archive(user.folder / "needs_nccl-1.0", "gztar", user.folder, project.name)
     before = user.snapshot(user.folder), user.snapshot(user.prefix)
-    report = user.install("--dry-run", project, MOECORE_HOME=str(user.folder / "store"))
-    assert list(report["errors"]) == ["link.library-missing"]
-    assert "setup.py:3" in report["errors"]["link.library-missing"]["evidence"][-1]
-    assert "-llater" in report["warnings"]["link.library-missing"]["summary"], "a builder for later stops no install"
-    assert report["plan"]["archs"] == ["sm_80"]
+    variables = {"MOECORE_HOME": str(user.folder / "store"), "PIP_FIND_LINKS": str(user.folder)}
+    report = user.install("--dry-run", "needs-nccl", **variables)
+    assert not report["errors"] and report["plan"]["archs"] == ["sm_80"]
+    assert "setup.py:3" in report["warnings"]["link.library-missing"]["evidence"][-1]
+    assert "nowhere/to_be_found.h" in report["warnings"]["build.source-missing"]["evidence"][0]
     assert (user.snapshot(user.folder), user.snapshot(user.prefix)) == before

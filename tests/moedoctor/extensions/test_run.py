@@ -40,3 +40,14 @@ def test_the_command_keeps_the_terminal(user):
     done = subprocess.run(user.command("run", "--", "test", "-t", "1"), env=user.env, stdout=theirs)
     os.close(ours), os.close(theirs)
     assert done.returncode == 0
+
+
+def test_it_plans_for_the_python_that_it_runs(user):
+    (user.site / "torch").mkdir()
+    (user.site / "torch/__init__.py").touch()
+    (user.site / "torch/version.py").write_text("__version__ = '1.5.0'\ncuda = '9.2'\n")
+    command = [*user.command("run")[:4], "--", "python", "-c", "pass"]
+    env = {**user.env, "PATH": f"{user.python.parent}:{os.environ['PATH']}"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 1 and "CUDA 9.2" in " ".join(done.stderr.split())
+    assert "--fetch-toolkit" not in done.stderr, "it cannot fetch that"
