@@ -16,6 +16,8 @@ from moecore.activations import Activation
 from moecore.backends.cuda import backend_info
 from moecore.balancing import attach_aux_loss, aux_loss, expert_load, plot_load, pool_aux_loss, update_bias
 from moecore.functional import experts
+from moecore.integrations import peft as _peft
+from moecore.integrations.quantizing import quantize_experts
 from moecore.layer import MoE
 from moecore.routing.score import CosineScorer
 from moecore.weights import LoRA, QuantizedWeights, quantize
@@ -34,8 +36,11 @@ __all__ = [
     "plot_load",
     "pool_aux_loss",
     "quantize",
+    "quantize_experts",
     "update_bias",
 ]
+
+_peft.watch()
 
 _LAZY_SUBMODULES = ("compat", "hf", "parallel")
 

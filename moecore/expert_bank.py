@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -10,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moecore import packed
 from moecore.activations import Activation, RowFunction, activate, resolve
 from moecore.arguments import check_backend
 from moecore.backends.portable import sort_slots
 from moecore.functional import Backend, experts
 from moecore.initialization import SelfInitializing
 from moecore.precision import accumulation_dtype
+from moecore.weights import LoRA
 
 
 class _FeedForward(SelfInitializing):
@@ -60,7 +63,7 @@ class _FeedForward(SelfInitializing):
                 nn.init.uniform_(bias, -bound, bound)
 
     def extra_repr(self) -> str:
-        hidden_size, intermediate_size = self.w_out.shape[-2:]
+        hidden_size, intermediate_size = packed.matrix(self, "w_out").shape[-2:]
         return f"{hidden_size=}, {intermediate_size=}, activation={self.activation!r}, bias={self.b_in is not None}"
 
 
@@ -84,6 +87,7 @@ class ExpertBank(_FeedForward):
     """``moecore.experts`` with its parameters."""
 
     sharding: Sharding | None = None
+    fp8_activations = False  # Set by moecore.quantize_experts.
 
     def __init__(
         self, hidden_size: int, intermediate_size: int, num_experts: int, *, backend: Backend, **options: Any
@@ -93,19 +97,36 @@ class ExpertBank(_FeedForward):
         self.backend = backend
 
     def reset_parameters(self) -> None:
-        if self.sharding is None:
+        """Quantised experts are frozen, and become zero until a state dict is loaded."""
+        if packed.layouts(self):
+            for parameter in self.parameters(recurse=False):
+                nn.init.zeros_(parameter)
+        elif self.sharding is None:
             super().reset_parameters()
         else:
             self.sharding.reset_parameters(self)
 
     def forward(
-        self, x: Tensor, expert_ids: Tensor, weights: Tensor, meanwhile: Callable[[], object] | None = None
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        weights: Tensor,
+        meanwhile: Callable[[], object] | None = None,
+        lora_in: LoRA | None = None,
+        lora_out: LoRA | None = None,
     ) -> Tensor:
-        arguments = x, expert_ids, weights, self.w_in, self.w_out, self.b_in, self.b_out, self.activation, self.backend
-        return experts(*arguments) if self.sharding is None else self.sharding.experts(*arguments, meanwhile=meanwhile)
+        w_in, w_out = packed.matrix(self, "w_in"), packed.matrix(self, "w_out")
+        arguments = x, expert_ids, weights, w_in, w_out, self.b_in, self.b_out, self.activation, self.backend
+        compute: Any = experts if self.sharding is None else partial(self.sharding.experts, meanwhile=meanwhile)
+        return compute(*arguments, lora_in=lora_in, lora_out=lora_out, fp8_activations=self.fp8_activations)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        packed.refuse_packed_state(self, state_dict, prefix, "w_in")
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
-        return f"num_experts={self.w_out.shape[0]}, {super().extra_repr()}, backend={self.backend!r}"
+        format = f", format={packed.matrix(self, 'w_in').format!r}" if packed.layouts(self) else ""
+        return f"num_experts={self.w_out.shape[0]}, {super().extra_repr()}, backend={self.backend!r}{format}"
 
 
 class SharedExpert(_FeedForward):

@@ -4,29 +4,47 @@ from __future__ import annotations
 
 from functools import partial
 
+from torch import nn
+
 from moecore.arguments import check_backend
 from moecore.functional import Backend
-from moecore.hf.forward import experts_forward
-from moecore.hf.loading import NAME, refuse_unreachable_models
+from moecore.hf.forward import NAME, experts_forward
+from moecore.hf.loading import refuse_unreachable_models
 
 __all__ = ["register"]
 
 _OLDEST_TRANSFORMERS = "5.17"
 
 
-def register(*, backend: Backend = "auto") -> None:
+def register(*, backend: Backend = "auto", fp8_activations: bool = False) -> None:
     """Make ``experts_implementation="moecore"`` valid in transformers. Call it before the model is built.
 
     Args:
         backend: as in :func:`moecore.experts`. The latest call holds for every model in the process.
+        fp8_activations: as in :func:`moecore.experts`, for every model whose experts are FP8.
     """
     check_backend(backend)
     _require_transformers()
     from transformers import PreTrainedModel
     from transformers.integrations.moe import ExpertsInterface
 
-    ExpertsInterface.register(NAME, partial(experts_forward, backend=backend))
+    from moecore.hf.quantizers import take_over_loading
+
+    ExpertsInterface.register(NAME, partial(experts_forward, backend=backend, fp8_activations=fp8_activations))
+    take_over_loading()
     refuse_unreachable_models(PreTrainedModel)
+
+
+def prepare_for_packing(model: nn.Module, format: str) -> None:
+    """Make the transformers models in ``model`` run on moecore, and able to save experts that are packed next."""
+    _require_transformers()
+    from transformers.integrations.moe import ExpertsInterface
+
+    from moecore.hf.quantizers import attach_quantizers
+
+    if NAME not in ExpertsInterface():
+        register()
+    attach_quantizers(model, format)
 
 
 def _require_transformers() -> None:

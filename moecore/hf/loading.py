@@ -5,9 +5,8 @@ from __future__ import annotations
 from functools import wraps
 from typing import Any
 
-from moecore.hf.forward import FLOAT_TYPES
-
-NAME = "moecore"
+from moecore import packed
+from moecore.hf.forward import FLOAT_TYPES, NAME, has_experts_interface
 
 
 def refuse_unreachable_models(base: Any) -> None:
@@ -38,6 +37,8 @@ def refuse_unreachable_models(base: Any) -> None:
     @wraps(switch)
     def set_experts_implementation(model: Any, experts_implementation: Any, *args: Any, **kwargs: Any) -> None:
         if not _names_moecore(experts_implementation):
+            if any(packed.layouts(module) for module in model.modules()):
+                raise ValueError(f'moecore has packed these experts, so they need experts_implementation="{NAME}"')
             return switch(model, experts_implementation, *args, **kwargs)
         previous = model.get_experts_implementation()
         switch(model, experts_implementation, *args, **kwargs)
@@ -63,15 +64,17 @@ def _check_reachable(model: Any) -> None:
 
 
 def _why_unreachable(model: Any) -> str | None:
-    # The interface's decorator leaves these attributes on every instance.
-    offered = [module for module in model.modules() if {"config", "has_gate", "is_transposed"} <= vars(module).keys()]
-    chosen = [module for module in offered if module.config._experts_implementation == NAME]
-    if chosen and all(getattr(module.down_proj, "dtype", None) in FLOAT_TYPES for module in chosen):
+    offered = {name: module for name, module in model.named_modules() if has_experts_interface(module)}
+    chosen = {name: module for name, module in offered.items() if module.config._experts_implementation == NAME}
+    blocks = (model.get_submodule(name.rpartition(".")[0]) for name in chosen)
+    if getattr(model, "use_kernels", False) and any(hasattr(block, "kernel_layer_name") for block in blocks):
+        return "a kernel from the Hub may replace its whole MoE block. Pass use_kernels=False."
+    if chosen and all(packed.layouts(each) or _is_plain(each) for each in chosen.values()):
         return None
-    if chosen or getattr(model, "is_quantized", False):
+    if chosen or (getattr(model, "is_quantized", False) and not offered and not _reads_it_itself(model)):
         return (
-            "its experts are quantised. Load it without quantisation (for gpt-oss, with "
-            "quantization_config=Mxfp4Config(dequantize=True)), or choose another implementation."
+            "another library has quantised its experts. Give the keyword to from_pretrained with a quantised "
+            "checkpoint, or load the model unquantised and call moecore.quantize_experts."
         )
     if offered:
         return (
@@ -79,3 +82,11 @@ def _why_unreachable(model: Any) -> str | None:
             "Give the keyword to from_pretrained or from_config instead."
         )
     return "none of its modules has transformers' experts interface (@use_experts_implementation)."
+
+
+def _is_plain(experts: Any) -> bool:
+    return getattr(experts.down_proj, "dtype", None) in FLOAT_TYPES
+
+
+def _reads_it_itself(model: Any) -> bool:
+    return type(getattr(model, "hf_quantizer", None)).__module__.startswith("moecore.")

@@ -20,6 +20,7 @@ from moecore.parallel.dispatch import Dispatcher
 from moecore.parallel.exchange import all_to_all
 from moecore.parallel.layout import Layout
 from moecore.precision import autocast_dtype, autocast_to
+from moecore.weights import LoRA, QuantizedWeights
 
 # The axis of each parameter that a mesh's width dimension splits. Each rank adds its own columns of b_out.
 WIDTH_AXES = {"w_in": 1, "w_out": 2, "b_in": 1, "b_out": 1}
@@ -46,8 +47,8 @@ class Sharding:
         x: Tensor,
         expert_ids: Tensor,
         weights: Tensor,
-        w_in: Tensor,
-        w_out: Tensor,
+        w_in: Tensor | QuantizedWeights,
+        w_out: Tensor | QuantizedWeights,
         b_in: Tensor | None = None,
         b_out: Tensor | None = None,
         activation: str | Activation | RowFunction = "swiglu",
@@ -62,6 +63,8 @@ class Sharding:
         given = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
         stored = self._local({name: value for name, value in given.items() if value is not None}, x.dtype)
         own: dict[str, Any] = {}
+        adapters = [name for name in ("lora_in", "lora_out") if options.get(name) is not None]
+        options |= {name: self._own_factors(name, options[name], w_in.shape[1] != w_out.shape[2]) for name in adapters}
 
         def compute(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             if not own:  # Put off until the first chunk, when the ranks are known to agree on the dtype.
@@ -73,15 +76,19 @@ class Sharding:
                 meanwhile()
             return compute(x, expert_ids, weights)
         learned = [*stored.values(), *(activation.parameters() if isinstance(activation, nn.Module) else ())]
-        trains = any(parameter.requires_grad for parameter in learned)
+        learned += [factor for name in adapters for factor in options[name][:2]]
+        trains = any(isinstance(each, Tensor) and each.requires_grad for each in learned)
         chunks = self.chunks or self._chunks_that_pay(x, stored["w_in"])
         return self.dispatcher(
             compute, x, expert_ids, weights, layer=self.identity, trains=trains, chunks=chunks, meanwhile=meanwhile
         )
 
-    def _local(self, parameters: dict[str, Any], dtype: torch.dtype) -> dict[str, Tensor]:
-        parts = {}
+    def _local(self, parameters: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+        parts: dict[str, Any] = {}
         for name, parameter in parameters.items():
+            if isinstance(parameter, QuantizedWeights):
+                parts[name] = parameter.map(lambda each, name=name: self._local({name: each}, torch.uint8)[name])  # type: ignore[misc]
+                continue
             if isinstance(parameter, DTensor):
                 part, ranks = parameter.to_local(), parameter.device_mesh.size()
             elif self.size == self.layout.size("replica"):
@@ -99,16 +106,26 @@ class Sharding:
             parts[name] = part.to(dtype) if dtype.itemsize == 2 else part
         return parts
 
+    def _own_factors(self, name: str, lora: LoRA, gated: bool) -> LoRA:
+        """An adapter is whole on every rank, which uses its own part. DDP's mean of the gradients is then right."""
+        own, parts, index = self.layout.own_experts(len(lora.a)), self.layout.size("width"), self.layout.index("width")
+        a, b = lora.a[own.start : own.stop], lora.b[own.start : own.stop]
+        if parts > 1 and name == "lora_out":
+            a = a.chunk(parts, dim=2)[index]
+        elif parts > 1:
+            b = b.unflatten(1, (1 + gated, parts, -1))[:, :, index].flatten(1, 2)
+        return LoRA(a, b, lora.scale)
+
     @property
     def _has_replicas(self) -> bool:
         return self.layout.size("replica") > 1
 
-    def _chunks_that_pay(self, x: Tensor, w_in: Tensor) -> int:
+    def _chunks_that_pay(self, x: Tensor, w_in: Tensor | QuantizedWeights) -> int:
         """A second chunk hides half of the traffic, and costs a few more passes over this rank's weights."""
         alone = self.layout.size("expert") * self.layout.size("width") == 1
-        return 1 if alone or x.numel() < max(_FEWEST_VALUES_TO_CHUNK, w_in.numel() // 4) else 2
+        return 1 if alone or x.numel() < max(_FEWEST_VALUES_TO_CHUNK, w_in.shape.numel() // 4) else 2
 
-    def _for_own_width(self, name: str, part: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
+    def _for_own_width(self, name: str, part: Tensor, w_in: Any, w_out: Any) -> Tensor:
         if self.layout.size("width") == 1 or name == "w_out":
             return part
         if name == "b_out":

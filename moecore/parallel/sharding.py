@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from moecore import packed
 from moecore.activations import Activation, resolve
 from moecore.expert_bank import ExpertBank
 from moecore.layer import MoE
@@ -80,10 +81,10 @@ def shard_experts(
     stock.adapt_torch()
     exchange, sharded = layout.exchange(), dict[nn.Parameter, nn.Parameter]()
     for name, layer in layers.items():
-        bank: Any = layer.experts
+        bank: Any = layer.bank
         for key, whole in list(bank.named_parameters(recurse=False)):
             if whole not in sharded:  # Tied parameters stay tied.
-                sharded[whole] = _distribute(whole, layout, WIDTH_AXES[key])
+                sharded[whole] = _distribute(whole, layout, WIDTH_AXES.get(key, 0))
             setattr(bank, key, sharded[whole])
         number = next(_layer_numbers[tuple(layout.ranks.flatten().tolist())])
         dispatcher = _dispatcher(layout, exchange, layer.num_experts, force_dispatch)
@@ -118,19 +119,20 @@ def _dispatcher(
 
 def _settings(layer: MoE) -> dict[str, object]:
     settings = {name: getattr(layer, name) for name in ("num_experts", "hidden_size", "intermediate_size", "top_k")}
-    activation = getattr(layer.experts, "activation", None)
-    settings["experts"] = type(layer.experts).__name__
+    activation = getattr(layer.bank, "activation", None)
+    settings["experts"] = type(layer.bank).__name__
     settings["activation"] = resolve(activation) if isinstance(activation, (str, Activation)) else "a callable"
+    settings["quantisation"] = packed.layouts(layer.bank)
     settings["track_load"] = layer.tallies is not None
     settings["routing"] = getattr(layer.router, "options", type(layer.router).__name__)
-    for name, parameter in layer.experts.named_parameters(recurse=False):
+    for name, parameter in layer.bank.named_parameters(recurse=False):
         frozen = "" if parameter.requires_grad else ", frozen"
         settings[name] = f"{list(parameter.shape)} ({parameter.dtype}, {parameter.device.type}{frozen})"
     return {key: str(value) for key, value in settings.items()}
 
 
 def _check_kind(name: str, layer: MoE, mesh: DeviceMesh) -> None:
-    bank = layer.experts
+    bank = layer.bank
     if not isinstance(bank, ExpertBank):
         raise NotImplementedError(
             f"{name} has your own expert modules, which cannot be sharded. Pass shard_experts the other layers"
@@ -151,11 +153,13 @@ def _check_sizes(name: str, layer: MoE, layout: Layout) -> None:
             f"{name} has {layer.num_experts} experts, which leaves some of {nodes * ranks} ranks with none. Use a mesh "
             "with another dimension, and give that as width_dim or replica_dim"
         )
+    if "width" in layout.dims and packed.layouts(layer.bank):
+        raise NotImplementedError(f"width_dim cannot split {name}: quantised experts are sharded whole")
     if parts == 1:
         return
-    if not isinstance(resolve(layer.experts.activation), Activation):  # type: ignore[arg-type]
+    if not isinstance(resolve(layer.bank.activation), Activation):  # type: ignore[arg-type]
         raise NotImplementedError(f"width_dim cannot split {name}: its callable activation may need all the columns")
-    if layer.intermediate_size % parts or (layer.experts.b_out is not None and layer.hidden_size % parts):
+    if layer.intermediate_size % parts or (layer.bank.b_out is not None and layer.hidden_size % parts):
         raise ValueError(
             f"width_dim has {parts} ranks, which must divide the intermediate_size of {name}, "
             f"{layer.intermediate_size}, and with biases its hidden_size, {layer.hidden_size}"
