@@ -20,6 +20,7 @@ from moecore.integrations import peft as _peft
 from moecore.integrations.quantizing import quantize_experts
 from moecore.layer import MoE
 from moecore.routing.score import CosineScorer
+from moecore.sorted import sorted_experts
 from moecore.weights import LoRA, QuantizedWeights, quantize
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "pool_aux_loss",
     "quantize",
     "quantize_experts",
+    "sorted_experts",
     "update_bias",
 ]
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import click
 
-from moecore.checkpoint import files, resharding
-from moecore.checkpoint.layers import CheckpointError, State
+from moecore.compat.checkpoint import files, resharding
+from moecore.compat.checkpoint.layers import CheckpointError, State
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _ranks = click.option("--ranks", type=click.IntRange(min=1), required=True, help="The number of per-rank files.")
@@ -49,7 +49,8 @@ def merge(pattern: str, output: Path, ranks: int, master: Path | None, trust: bo
         contents = {str(path): _read_layers(path, trust) for path in paths}
         if master is not None:
             rest = files.read(master, trust)
-            contents = {name: resharding.with_master(rest, own) for name, own in contents.items()}
+            note_once = cache(_note)
+            contents = {name: resharding.with_master(rest, own, note_once) for name, own in contents.items()}
         files.write({output: resharding.merge(contents, _note, mismatch)})
     click.echo(f"Merged {ranks} ranks into {output}")
 

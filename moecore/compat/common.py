@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+import dis
+import re
+from collections.abc import Mapping
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,23 +18,43 @@ if TYPE_CHECKING:
     from moecore.compat.spread import Spread
 
 _FUNCTIONS = ((F.relu, "relu"), (torch.relu, "relu"), (F.gelu, "gelu"), (F.silu, "silu"))
+_MODULES = ((nn.ReLU, "relu"), (nn.GELU, "gelu"), (nn.SiLU, "silu"))
+_ONLY_CALLS_A_GLOBAL = re.compile(
+    r"(RESUME )?LOAD_GLOBAL (LOAD_ATTR |LOAD_METHOD |PUSH_NULL )*LOAD_FAST(_BORROW)? (PRECALL )?CALL\w* RETURN_VALUE"
+)
 
 
 def fused_name(activation: RowFunction) -> str | None:
     """The kernels' name for a function or module that they fuse. Any other runs between the two GEMMs."""
-    kind = type(activation)
-    if kind is nn.GELU:
-        return "gelu" if getattr(activation, "approximate", "none") == "none" else None
-    if kind is nn.ReLU or kind is nn.SiLU:
-        return "relu" if kind is nn.ReLU else "silu"
+    if isinstance(activation, nn.Module):
+        exact = getattr(activation, "approximate", "none") == "none"
+        for kind, name in _MODULES:
+            if exact and is_unaltered(activation, kind):
+                return name
     for function, name in _FUNCTIONS:
         if activation is function:
             return name
     return None
 
 
-def group_size(group: Any) -> int:
-    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+def is_unaltered(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether the kernels may do this module's work without calling it: no subclass, wrapper or hook has a say."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return type(module) is kind and not any(hooks) and "forward" not in module.__dict__
+
+
+def unwrapped(activation: RowFunction) -> RowFunction:
+    """``F.relu`` for ``lambda x: F.relu(x)``, as Tutel's manual writes it, and so for each function that is fused."""
+    if not isinstance(activation, FunctionType) or activation.__code__.co_argcount != 1:
+        return activation
+    steps = " ".join(step.opname for step in dis.get_instructions(activation))
+    if not _ONLY_CALLS_A_GLOBAL.fullmatch(steps):
+        return activation
+    first, *rest = (step.argval for step in dis.get_instructions(activation) if step.opcode in dis.hasname)
+    called: Any = activation.__globals__.get(first)
+    for name in rest:
+        called = getattr(called, name, None) if isinstance(called, ModuleType) else None
+    return called if any(called is function for function, _ in _FUNCTIONS) else activation
 
 
 class Layer(nn.Module):
@@ -74,15 +96,3 @@ def without_graphs(state: dict[str, Any]) -> dict[str, Any]:
         for name, value in state.items()
         if name != "_compiled_call_impl"
     }
-
-
-def absent_names(module: str, alternatives: Mapping[str, str]) -> Callable[[str], NoReturn]:
-    """A module's ``__getattr__`` that says what replaces each name that it lacks."""
-
-    def refuse(name: str) -> NoReturn:
-        if name in alternatives:
-            # ``from module import name`` would drop an AttributeError's message.
-            raise ImportError(f"{module} has no {name}; use {alternatives[name]}")
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-
-    return refuse

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moecore.compat.collectives import world_as_grid
 from moecore.parallel import ownership, stock
 from moecore.parallel.agreement import Identity
 from moecore.parallel.dispatch import Dispatcher
@@ -68,10 +69,7 @@ class Spread:
         if self.sharing > 1:
             # Tutel's default: the ranks that share an expert gather it, and each serves a part of the senders.
             expert_ids = expert_ids * self.sharing + self.group.rank() % self.sharing
-            whole = functools.cache(functools.partial(self._gather, experts))
-
-            def compute(*arguments: Tensor) -> Tensor:
-                return torch.func.functional_call(experts, whole(), arguments)
+            compute = functools.partial(experts, whole=functools.cache(functools.partial(self.gather, experts)))
 
         trains = any(parameter.requires_grad for parameter in experts.parameters())
         dispatcher = self._by_nodes if two_levels else self._dispatcher
@@ -88,7 +86,8 @@ class Spread:
         onward = Dispatcher(AllToAll(within), range(local_size), self.local_experts)
         return Dispatcher(AllToAll(across), range(across.size()), local_size * self.local_experts, onward)
 
-    def _gather(self, experts: nn.Module) -> dict[str, Tensor]:
+    def gather(self, experts: nn.Module) -> dict[str, Tensor]:
+        """The whole parameters of the expert that this rank shares."""
         mine = self.group.rank() // self.sharing
         partners = [int(rank // self.sharing == mine) for rank in range(self.group.size())]
         whole = {}
@@ -110,31 +109,6 @@ class Spread:
 
     def largest(self, value: int, device: torch.device) -> int:
         return max(self.of_each_rank([value], device))[0]
-
-    def run_padded(self, experts: Callable[[Tensor], Tensor], padded: Tensor) -> Tensor:
-        """[E, capacity, ...] through ``experts``, which take all the ranks' slots for their own: [El, slots, ...]."""
-        size = self.group.size()
-        each, slots = [1] * size, padded.shape[1] // self.sharing
-        arrived = all_to_all(padded.view(size, self.local_experts, slots, *padded.shape[2:]), each, each, self.group)
-        outputs = experts(arrived.transpose(0, 1).flatten(1, 2)).unflatten(1, (size, slots))
-        return all_to_all(outputs.transpose(0, 1), each, each, self.group).view(*padded.shape[:2], *outputs.shape[3:])
-
-    def room(self, counts: Tensor, capacity: int) -> Tensor:
-        """What is left of each expert's capacity, which its own rank sets, after the earlier ranks' ``counts`` [E]."""
-        table = counts.new_zeros((self.group.size(), counts.shape[0] + 1))
-        table[self.group.rank(), :-1], table[self.group.rank(), -1] = counts, capacity
-        dist.all_reduce(table, group=self.group)
-        return table[:, -1].repeat_interleave(self.local_experts) - table[: self.group.rank(), :-1].sum(0)
-
-
-@functools.cache
-def world_as_grid(world: dist.ProcessGroup, rows: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
-    """This rank's column and its row, where each of the ``rows`` rows is a run of consecutive ranks."""
-    grid = torch.arange(world.size()).view(rows, -1)
-    column, row = (
-        world if len(lines) == 1 else dist.new_subgroups_by_enumeration(lines.tolist())[0] for lines in (grid.T, grid)
-    )
-    return column, row
 
 
 @functools.cache

@@ -1,16 +1,9 @@
 """In place of ``fmoe``."""
 
-from moecore.compat.common import absent_names
 from moecore.compat.fastmoe import gates
+from moecore.compat.fastmoe.distributed import DistributedGroupedDataParallel
+from moecore.compat.fastmoe.layers import FMoE
+from moecore.compat.fastmoe.linear import FMoELinear
 from moecore.compat.fastmoe.transformer import FMoETransformerMLP
 
-__all__ = ["FMoETransformerMLP", "gates"]
-
-__getattr__ = absent_names(
-    __name__,
-    {
-        "FMoE": "moecore.MoE(..., experts=[your modules])",
-        "FMoELinear": "moecore.experts, which runs both projections",
-        "DistributedGroupedDataParallel": "moecore.parallel.ddp",
-    },
-)
+__all__ = ["DistributedGroupedDataParallel", "FMoE", "FMoELinear", "FMoETransformerMLP", "gates"]

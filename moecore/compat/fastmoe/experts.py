@@ -6,16 +6,20 @@
 
 from __future__ import annotations
 
-import math
 import re
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from moecore.activations import RowFunction
-from moecore.compat.common import check_shapes, fused_name
+from moecore.compat.common import check_shapes, fused_name, is_unaltered, unwrapped
+from moecore.compat.fastmoe.layers import _fmoe_general_global_forward
+from moecore.compat.fastmoe.linear import FMoELinear
+from moecore.compat.fastmoe.views import OneExpertsLinear, with_own_storage
 from moecore.functional import experts
+from moecore.sorted import sorted_experts
 
 Layout = Literal["per_expert", "fused"]
 ADVICE = (
@@ -24,36 +28,82 @@ ADVICE = (
 )
 
 
-class _Projection(nn.Module):
-    def __init__(self, num_expert: int, in_feat: int, out_feat: int) -> None:
+class _Expert(nn.Module):
+    """Two projections of ``num_expert`` experts, for rows that are in the order of their experts."""
+
+    def __init__(
+        self, num_expert: int, d_model: int, d_hidden: int, activation: RowFunction, rank: int = 0, *, draw: bool = True
+    ) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(num_expert, out_feat, in_feat))
-        self.bias = nn.Parameter(torch.empty(num_expert, out_feat))
+        self.htoh4 = FMoELinear(num_expert, d_model, d_hidden, rank=rank, draw=draw)
+        self.h4toh = FMoELinear(num_expert, d_hidden, d_model, rank=rank, draw=draw)
+        self.activation = activation
+
+    def _matrices_and_biases(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None] | None:
+        """None where a projection has to be called."""
+        first, second = self.htoh4, self.h4toh
+        if is_unaltered(first, FMoELinear) and is_unaltered(second, FMoELinear):
+            return first.weight, second.weight, first.bias, second.bias
+        return None
+
+    def forward(self, inp: Tensor, fwd_expert_count: Tensor) -> Tensor:
+        if (parameters := self._matrices_and_biases()) is None:
+            return self.h4toh(self.activation(self.htoh4(inp, fwd_expert_count)), fwd_expert_count)
+        # The activation is not fused, so that a half type is rounded where FastMoE rounds it.
+        return sorted_experts(inp.type_as(parameters[0]), fwd_expert_count, *parameters, self.activation)
 
 
-class Experts(nn.Module):
+class _OneExpert(_Expert):
+    def __init__(self, experts: Experts, index: int) -> None:
+        nn.Module.__init__(self)
+        self.htoh4, self.h4toh = OneExpertsLinear(experts.htoh4, index), OneExpertsLinear(experts.h4toh, index)
+        self.activation = experts.activation
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, name) and name in ("htoh4", "h4toh", "activation"):
+            raise AttributeError(f"moecore's experts are stacked and share one {name}: set layer.experts.{name}")
+        super().__setattr__(name, value)
+
+
+class Experts(_Expert):
+    """All of a layer's experts. ``experts[e]`` stands for the module that FastMoE has for each."""
+
     def __init__(self, num_expert: int, d_model: int, d_hidden: int, activation: RowFunction, layout: Layout) -> None:
-        super().__init__()
         if layout not in ("per_expert", "fused"):
             raise ValueError(f"checkpoint_layout must be per_expert or fused, not {layout!r}")
+        super().__init__(num_expert, d_model, d_hidden, unwrapped(activation), draw=False)
         self.num_expert, self.layout = num_expert, layout
-        self.htoh4 = _Projection(num_expert, d_model, d_hidden)
-        self.h4toh = _Projection(num_expert, d_hidden, d_model)
-        self.activation = activation
         self.register_state_dict_post_hook(_save_in_layout)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """As FastMoE does it, whose 3-dimensional weights make the fan-in I * H."""
-        for expert in range(self.num_expert):
-            for projection in self.htoh4, self.h4toh:
-                nn.init.kaiming_uniform_(projection.weight[expert : expert + 1], a=math.sqrt(5))
-                nn.init.zeros_(projection.bias[expert])
+        """Expert by expert, so that a seed gives the values that it gives in FastMoE."""
+        for expert in self:
+            expert.htoh4.reset_parameters()
+            expert.h4toh.reset_parameters()
 
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        first, second = self.htoh4, self.h4toh
-        activation = fused_name(self.activation) or self.activation
-        return experts(x, expert_ids, weights, first.weight, second.weight, first.bias, second.bias, activation)
+    def __len__(self) -> int:
+        return self.num_expert
+
+    def __getitem__(self, index: int) -> _Expert:
+        return _OneExpert(self, range(self.num_expert)[index])
+
+    def __iter__(self) -> Iterator[_Expert]:
+        return (self[index] for index in range(self.num_expert))
+
+    def __getattr__(self, name: str) -> Any:
+        """Lets a state dict's key be followed to its tensor."""
+        return self[int(name)] if name.isdecimal() and int(name) < self.num_expert else super().__getattr__(name)
+
+    def forward(self, x: Tensor, routing: Tensor, weights: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        """Tokens with their ids as ``routing`` and their ``weights``, or else sorted rows with their counts."""
+        if weights is None:
+            return super().forward(x, routing)
+        if (parameters := self._matrices_and_biases()) is not None:
+            return experts(x, routing, weights, *parameters, fused_name(self.activation) or self.activation)
+        own = routing.masked_fill((routing < 0) | (routing >= self.num_expert), -1).long()
+        y_SH = _fmoe_general_global_forward(x, own, super().forward, self.num_expert, 1)
+        return (y_SH.unflatten(0, own.shape) * weights.unsqueeze(2)).sum(1).to(x.dtype)
 
     def _own_state(self) -> dict[str, Tensor]:
         return {
@@ -101,4 +151,7 @@ def _save_in_layout(module: Experts, state: dict[str, Tensor], prefix: str, meta
         fused = {name: state.pop(prefix + name) for name in module._own_state()}
         for expert in range(module.num_expert):
             for name, value in fused.items():
-                state[f"{prefix}{expert}.{name}"] = value[expert : expert + 1] if _is_stacked(name) else value
+                # safetensors refuses tensors that overlap, so each expert but the first gets a copy of what all share.
+                shared = value.clone() if expert and not _is_stacked(name) else value
+                part = with_own_storage(value[expert : expert + 1]) if _is_stacked(name) else shared
+                state[f"{prefix}{expert}.{name}"] = part

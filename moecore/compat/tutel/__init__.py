@@ -1,18 +1,30 @@
-"""In place of ``tutel.moe``."""
+"""In place of ``tutel.moe``, with ``tutel.net`` and ``tutel.system`` beside it."""
 
-from moecore.compat.common import absent_names
-from moecore.compat.tutel.layer import MOELayer
-
-moe_layer = MOELayer
-
-__all__ = ["MOELayer", "moe_layer"]
-
-_LOW_LEVEL = ("top_k_routing", "extract_critical", "fast_encode", "fast_decode", "fast_dispatcher")
-__getattr__ = absent_names(
-    __name__,
-    {
-        **dict.fromkeys(_LOW_LEVEL, "moecore.experts, which dispatches, computes and combines from ids and weights"),
-        "fast_cumsum_sub_one": "torch.cumsum(mask, 0) - 1",
-        **dict.fromkeys(("net", "system"), "torch.distributed"),
-    },
+from moecore.compat.tutel import net, system
+from moecore.compat.tutel.layer import MOELayer, moe_layer
+from moecore.compat.tutel.routing import (
+    extract_critical,
+    fast_cumsum_sub_one,
+    fast_decode,
+    fast_dispatcher,
+    fast_encode,
+    get_reversed_sample_ids,
+    get_topk_selection,
 )
+
+top_k_routing = extract_critical
+
+__all__ = [
+    "MOELayer",
+    "extract_critical",
+    "fast_cumsum_sub_one",
+    "fast_decode",
+    "fast_dispatcher",
+    "fast_encode",
+    "get_reversed_sample_ids",
+    "get_topk_selection",
+    "moe_layer",
+    "net",
+    "system",
+    "top_k_routing",
+]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,11 +13,33 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moecore.activations import RowFunction
-from moecore.compat.common import fused_name
+from moecore.compat.common import fused_name, unwrapped
 from moecore.functional import experts
+from moecore.initialization import SelfInitializing
 
 
-class FeedForwardExperts(nn.Module):
+class BuiltInExperts(SelfInitializing):
+    sharded_count: int
+
+    def forward(
+        self, x: Tensor, ctx: Any, weights: Tensor | None = None, whole: Callable[[], dict[str, Tensor]] | None = None
+    ) -> Tensor:
+        """The layer passes tokens, their ids as ``ctx``, and ``weights``. Tutel's ``(padded batch, layer)`` serves too.
+
+        ``whole`` gives the parameters of an expert that several processes share.
+        """
+        if weights is not None:
+            return self._compute(self if whole is None else SimpleNamespace(**whole()), x, ctx, weights)
+        shared = partial(ctx._spread.gather, self) if self.sharded_count > 1 else None
+        expert_ids = torch.arange(x.shape[0], device=x.device).repeat_interleave(x.shape[1]).unsqueeze(1)
+        ones = torch.ones_like(expert_ids, dtype=x.dtype)
+        return BuiltInExperts.forward(self, x.flatten(0, 1), expert_ids, ones, shared).unflatten(0, x.shape[:2])
+
+    def _compute(self, parameters: Any, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class FusedExpertsNetwork(BuiltInExperts):
     """``ffn``."""
 
     def __init__(
@@ -36,7 +59,7 @@ class FeedForwardExperts(nn.Module):
             if activation_fn is not None:
                 raise ValueError("give activation_fn or activation_fn_with_self, not both")
             activation_fn = partial(_with_module, activation_fn_with_self, self)
-        self.activation_fn = F.relu if activation_fn is None else activation_fn
+        self.activation_fn = F.relu if activation_fn is None else unwrapped(activation_fn)
         self.model_dim, self.output_dim = model_dim, output_dim or model_dim
         if hidden_size_per_expert % sharded_count:
             raise ValueError(f"{sharded_count} processes cannot share {hidden_size_per_expert=} evenly")
@@ -52,25 +75,26 @@ class FeedForwardExperts(nn.Module):
         self.batched_fc2_bias = stacked(-(-self.output_dim // sharded_count)) if has_fc2_bias else None
         self.reset_parameters()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
-        projections = (self.batched_fc1_w, self.batched_fc1_bias), (self.batched_fc2_w.mT, self.batched_fc2_bias)
+        matrices = (self.batched_fc1_w, self.model_dim), (self.batched_fc2_w, self.hidden_size)
         for expert in range(self.local_experts):
-            for matrix, bias in projections:
-                fresh = nn.Linear(matrix.shape[2], matrix.shape[1], bias=bias is not None)
-                matrix[expert] = fresh.weight
-                if bias is not None:
-                    bias[expert] = fresh.bias[: bias.shape[1]]
+            for matrix, fan_in in matrices:
+                if not getattr(matrix, "_is_hf_initialized", False):  # transformers has loaded it.
+                    bound = 1 / math.sqrt(fan_in)
+                    drawn = torch.rand(matrix.shape[1:], dtype=torch.float32, device=matrix.device)
+                    matrix.detach()[expert] = drawn * (2 * bound) - bound
+        for bias in self.batched_fc1_bias, self.batched_fc2_bias:
+            if bias is not None:
+                nn.init.zeros_(bias)
 
     def join(self, name: str, slices: Tensor) -> Tensor:
         """One expert's whole parameter, from the stacked slices of the processes that share it."""
         whole = slices.transpose(0, 1).flatten(1, 2)
         return whole[:, : self.output_dim] if name == "batched_fc2_bias" else whole
 
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        w_in: Tensor = self.batched_fc1_w
-        w_out: Tensor = self.batched_fc2_w
-        b_out: Tensor | None = self.batched_fc2_bias
+    def _compute(self, parameters: Any, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        w_in, w_out = parameters.batched_fc1_w, parameters.batched_fc2_w
+        b_in, b_out = getattr(parameters, "batched_fc1_bias", None), getattr(parameters, "batched_fc2_bias", None)
         # moecore.experts keeps a token's width, so the narrower side is padded with zeros.
         growth = self.output_dim - self.model_dim
         if growth > 0:
@@ -78,11 +102,11 @@ class FeedForwardExperts(nn.Module):
         elif growth < 0:
             w_out, b_out = F.pad(w_out, (0, -growth)), None if b_out is None else F.pad(b_out, (0, -growth))
         activation = fused_name(self.activation_fn) or self.activation_fn
-        y = experts(x, expert_ids, weights, w_in, w_out.mT, self.batched_fc1_bias, b_out, activation)
+        y = experts(x, expert_ids, weights, w_in, w_out.mT, b_in, b_out, activation)
         return y[:, : self.output_dim].contiguous() if growth < 0 else y
 
 
-class LlamaExperts(nn.Module):
+class LlamaFFNNetwork(BuiltInExperts):
     """``llama_ffn``: flat parameters for the gate, up and down projections."""
 
     def __init__(
@@ -94,7 +118,7 @@ class LlamaExperts(nn.Module):
         activation_fn: RowFunction = F.silu,
     ) -> None:
         super().__init__()
-        self.activation_fn, self.sharded_count = activation_fn, sharded_count
+        self.activation_fn, self.sharded_count = unwrapped(activation_fn), sharded_count
         self.sizes = num_experts_per_device, model_dim, hidden_size_per_expert
         length = -(-math.prod(self.sizes) // sharded_count)
         self.W_fc1, self.W_fc2, self.W_fc3 = (nn.Parameter(torch.empty(length)) for _ in range(3))
@@ -107,10 +131,10 @@ class LlamaExperts(nn.Module):
     def join(self, name: str, slices: Tensor) -> Tensor:
         return slices.flatten()[: math.prod(self.sizes)]
 
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    def _compute(self, parameters: Any, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         num_experts, hidden, intermediate = self.sizes
-        w_in = torch.cat((self.W_fc1.view(self.sizes), self.W_fc2.view(self.sizes)), dim=2).mT
-        w_out = self.W_fc3.view(num_experts, intermediate, hidden).mT
+        w_in = torch.cat((parameters.W_fc1.view(self.sizes), parameters.W_fc2.view(self.sizes)), dim=2).mT
+        w_out = parameters.W_fc3.view(num_experts, intermediate, hidden).mT
         fused = {"silu": "swiglu", "gelu": "geglu"}.get(fused_name(self.activation_fn) or "")
         return experts(x, expert_ids, weights, w_in, w_out, activation=fused or self._gate)
 
@@ -123,21 +147,4 @@ def _with_module(function: Callable[[Tensor, nn.Module], Tensor], module: nn.Mod
     return function(z, module)
 
 
-def run_padded(
-    layer: Any, places: Tensor, shape: tuple[int, ...], x: Tensor, expert_ids: Tensor, weights: Tensor
-) -> Tensor:
-    """Custom experts take ``shape``, [E, capacity, ...]: each slot at its place in the queue, and zeros elsewhere."""
-    num_experts, capacity = shape[:2]
-    spare = num_experts * capacity  # The row that dropped slots write to, and read zeros from.
-    rows_S = torch.where(expert_ids < 0, spare, expert_ids * capacity + places.reshape(expert_ids.shape)).flatten()
-    x_SH = x.repeat_interleave(expert_ids.shape[1], dim=0)
-    padded = x.new_zeros((spare + 1, x.shape[1])).index_copy(0, rows_S, x_SH)[:spare]
-    if layer._spread is None:
-        outputs = layer.experts(padded.view(shape), layer)
-    else:
-        outputs = layer._spread.run_padded(lambda slots: layer.experts(slots, layer), padded.view(shape))
-    y_S = F.pad(outputs.flatten(2).flatten(0, 1), (0, 0, 0, 1)).index_select(0, rows_S)
-    return (y_S.unflatten(0, expert_ids.shape) * weights.unsqueeze(2)).sum(1).unflatten(1, outputs.shape[2:])
-
-
-EXPERTS = {"ffn": FeedForwardExperts, "llama_ffn": LlamaExperts}
+EXPERTS = {"ffn": FusedExpertsNetwork, "llama_ffn": LlamaFFNNetwork}

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moecore.initialization import SelfInitializing
+from moecore.precision import parameter_dtype
 from moecore.routing import score
 
 
@@ -21,26 +23,27 @@ class _Gate(nn.Module):
         self.top_k = min(num_global_experts, int(k))
         self.fp32_gate = fp32_gate
 
-    def _input(self, x: Tensor, projection: nn.Linear) -> Tensor:
+    def _input(self, x: Tensor, projection: nn.Module) -> Tensor:
         if not self.fp32_gate:
             return x
-        if projection.weight.dtype != torch.float32:
+        if parameter_dtype(projection, torch.float32) != torch.float32:
             projection.float()  # As in Tutel, such a gate undoes the model's .half().
         return x.float()
 
 
-class LinearGate(_Gate):
+class LinearTopKGate(_Gate):
     def __init__(
         self, model_dim: int, num_global_experts: int, k: int = 1, fp32_gate: bool = False, **options: Any
     ) -> None:
         super().__init__(num_global_experts, k, fp32_gate, options)
-        self.wg = nn.Linear(model_dim, num_global_experts, bias=False, dtype=torch.float32 if fp32_gate else None)
+        dtype = torch.float32 if fp32_gate else None
+        self.wg = score.WideLinear(model_dim, num_global_experts, bias=False, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return score.linear(self._input(x, self.wg), self.wg.weight)
+        return self.wg(self._input(x, self.wg))
 
 
-class CosineGate(_Gate):
+class CosineTopKGate(_Gate, SelfInitializing):
     def __init__(
         self,
         model_dim: int,
@@ -52,14 +55,19 @@ class CosineGate(_Gate):
         **options: Any,
     ) -> None:
         super().__init__(num_global_experts, k, fp32_gate, options)
-        self.temperature = nn.Parameter(torch.full((1,), -math.log(init_t)))
-        self.cosine_projector = nn.Linear(model_dim, proj_dim)
+        self.init_t, self.temperature = init_t, nn.Parameter(torch.empty(1))
+        self.cosine_projector = score.WideLinear(model_dim, proj_dim)
         # Drawn twice, so that a seed gives the values that it gives in Tutel.
-        self.sim_matrix = nn.Parameter(torch.randn(proj_dim, num_global_experts).normal_(std=0.01))
+        self.sim_matrix = nn.Parameter(torch.randn(proj_dim, num_global_experts))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.temperature, -math.log(self.init_t))
+        nn.init.normal_(self.sim_matrix, std=0.01)
 
     def forward(self, x: Tensor) -> Tensor:
         projection = self.cosine_projector
         return score.cosine(self._input(x, projection), projection, self.sim_matrix.T, self.temperature)
 
 
-GATES = {"top": LinearGate, "cosine_top": CosineGate}
+GATES = {"top": LinearTopKGate, "cosine_top": CosineTopKGate}

@@ -12,11 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moecore.compat.common import Layer, check_shapes, group_size
-from moecore.compat.tutel.experts import EXPERTS, FeedForwardExperts, LlamaExperts, run_padded
+from moecore.compat.collectives import group_size
+from moecore.compat.common import Layer, check_shapes
+from moecore.compat.tutel import net, routing
+from moecore.compat.tutel.experts import EXPERTS, BuiltInExperts
 from moecore.compat.tutel.gates import GATES
+from moecore.initialization import SelfInitializing
 from moecore.precision import autocast_dtype, autocast_to, parameter_dtype, without_autocast
-from moecore.routing import limit, losses, score, select
+from moecore.routing import limit, score
 
 # Tutel lets these change the layer's results. Ignoring one would change them silently.
 _VARIABLES = {
@@ -36,7 +39,7 @@ _ADVICE = (
 )
 
 
-class MOELayer(Layer):
+class MOELayer(Layer, SelfInitializing):
     """Takes the arguments of ``tutel.moe.moe_layer``, and loads and saves its state dicts. See docs/migrating.md."""
 
     def __init__(
@@ -69,7 +72,7 @@ class MOELayer(Layer):
         self.is_postscore, self.normalize_gate, self.is_gshard_loss = is_postscore, normalize_gate, is_gshard_loss
         self.batch_prioritized_routing = batch_prioritized_routing
         self.a2a_ffn_overlap_degree, self.use_2dh = a2a_ffn_overlap_degree, use_2dh
-        self.adaptive_degree, self.megablocks_size = 1, 0  # Custom experts read these from their ``ctx``.
+        self.megablocks_size = 0  # Custom experts read this from their ``ctx``.
         self.l_aux: Tensor | None = None
         self._chosen_ids: Tensor | None = None
 
@@ -78,6 +81,9 @@ class MOELayer(Layer):
         self.num_global_experts = self.global_expert_count(count, group)
         self.num_local_experts = max(self.num_global_experts // self.world_size, 1)
         self.sharded_count = max(self.world_size // self.num_global_experts, 1)
+        self.valid_rs = [r for r in range(self.sharded_count + 1) if r == 0 or self.sharded_count % r == 0]
+        named = {"data": 1, "auto": 1, "model": self.sharded_count}
+        self.adaptive_degree = self._valid_degree(named.get(parallel_type) or int(parallel_type.partition(":")[2]))
         if self.world_size > 1:
             self._spread_over(group, self.num_local_experts, self.sharded_count)
         self.register_buffer("_num_global_experts", torch.tensor(self.num_global_experts))
@@ -94,6 +100,15 @@ class MOELayer(Layer):
             _seed(None if gate_seed is None else gate_seed + index)
             self.gates.append(self._build_gate(gate))
         _seed(last_seed)
+
+    def reset_parameters(self) -> None:
+        """The layer's own buffer. Its gates and experts each have this method for their parameters."""
+        nn.init.constant_(self.get_buffer("_num_global_experts"), self.num_global_experts)
+
+    def _valid_degree(self, degree: int) -> int:
+        if (degree := min(degree, self.sharded_count)) not in self.valid_rs:
+            raise ValueError(f"the adaptive degree must be one of {self.valid_rs}, not {degree}")
+        return degree
 
     @staticmethod
     def global_expert_count(num_local_experts: float, group: Any = None) -> int:
@@ -147,7 +162,7 @@ class MOELayer(Layer):
         adaptive_r: int | None = None,
         megablocks_size: int = 0,
     ) -> Any:
-        built_in = isinstance(self.experts, (FeedForwardExperts, LlamaExperts))
+        built_in = type(self.experts).forward is BuiltInExperts.forward
         if built_in and reserve_dims != 1:
             raise NotImplementedError(f"{reserve_dims=} needs custom experts; or flatten those dimensions into one")
         token_shape = input.shape[-reserve_dims:]
@@ -155,6 +170,8 @@ class MOELayer(Layer):
             raise ValueError(f"input must be [samples, ..., {self.model_dim}], but is {list(input.shape)}")
         if a2a_ffn_overlap_degree is not None:
             self.a2a_ffn_overlap_degree = a2a_ffn_overlap_degree
+        if adaptive_r is not None:
+            self.adaptive_degree = self._valid_degree(adaptive_r)
 
         x = input.reshape(-1, token_shape.numel())
         dtype = autocast_dtype(x)
@@ -163,29 +180,25 @@ class MOELayer(Layer):
         top_k = min(top_k or gate.top_k, self.num_global_experts)
         with without_autocast(x):
             self._chosen_ids, weights, scores, l_aux = self._choose(gate, x, top_k)
-        expert_ids = self._chosen_ids
-        compute: Callable[..., Tensor] = self.experts
+        expert_ids, factor = self._chosen_ids, gate.capacity_factor if capacity_factor is None else capacity_factor
         if (spread := self._spread) is not None:
             spread.describe(self.experts, {"num_global_experts": self.num_global_experts, "model_dim": self.model_dim})
-            compute = partial(spread.run, self.experts, chunks=self.a2a_ffn_overlap_degree, two_levels=self.use_2dh)
-        # Tutel reads capacity_factor=0 here as "not given", and on the gate as "drop nothing".
-        factor = capacity_factor or gate.capacity_factor
         if factor or not built_in:
-            priority = scores.amax(1) if self.batch_prioritized_routing else None
-            places = limit.places_by_choice(expert_ids, self.num_global_experts, priority)
+            places = routing.queue(expert_ids, scores, self.batch_prioritized_routing)
             tokens = spread.largest(x.shape[0], x.device) if spread and inequivalent_tokens else x.shape[0]
-            capacity = self._capacity(factor, tokens, top_k, None if built_in else places, megablocks_size)
+            # Only padded experts need the longest queue, which is a read from the device.
+            longest = None if built_in or factor > 0 else int(limit.count(expert_ids, self.num_global_experts).max())
+            alignment = self._alignment(megablocks_size)
+            capacity = routing.capacity_for(factor, tokens, top_k, self.num_global_experts, alignment, longest)
             expert_ids = limit.drop(expert_ids, places, capacity)
-            if not built_in:
-                capacity = spread.largest(capacity, x.device) if spread else capacity  # Every rank pads alike.
-                compute = partial(run_padded, self, places, (self.num_global_experts, capacity, *token_shape))
 
-        if self.is_postscore:
-            y = compute(x, expert_ids, weights)
+        if built_in:
+            y = self._run_built_in(x, expert_ids, weights)
         else:
-            scaled = (x.unsqueeze(1) * weights.unsqueeze(2)).flatten(0, 1).to(x.dtype)
-            slots = expert_ids.reshape(-1, 1)
-            y = compute(scaled, slots, torch.ones_like(slots, dtype=weights.dtype)).unflatten(0, weights.shape).sum(1)
+            capacity = spread.largest(capacity, x.device) if spread else capacity  # Every rank pads alike.
+            critical = self.num_global_experts, *(each.unbind(1) for each in (expert_ids, places, weights)), capacity
+            outputs = self._run_padded(routing.fast_encode(x, critical, self.is_postscore).unflatten(2, token_shape))
+            y = routing.fast_decode(outputs.flatten(2), critical, self.is_postscore).unflatten(1, outputs.shape[2:])
         y = y.reshape(*input.shape[:-reserve_dims], *y.shape[1:]).to(input.dtype)
         self.l_aux = y.l_aux = l_aux  # type: ignore[attr-defined]
         return y if self.result_func is None else self.result_func(y)
@@ -194,36 +207,50 @@ class MOELayer(Layer):
         """Ids and weights [T, K], scores [T, E] and the loss."""
         num_experts = self.num_global_experts
         noisy = logits = score.checked(gate(x), x, num_experts)
-        deviation = gate.gate_noise / num_experts
-        if self.training and deviation > 0:
-            noisy = logits + deviation * torch.randn_like(logits)
+        if self.training and gate.gate_noise > 0:
+            noisy = logits + gate.gate_noise * torch.randn_like(logits) / num_experts
         scores = noisy.softmax(1)
-        weights, expert_ids = scores.topk(top_k, dim=1)
-        if self.normalize_gate and top_k > 1:
-            weights = select.sum_to_one(weights)
+        expert_ids, weights = routing.choose(scores, top_k, self.normalize_gate)
         if self.is_gshard_loss:
-            loss = losses.balance(limit.count(expert_ids[:, 0], num_experts), losses.token_mean(scores))
-        elif deviation > 0:
-            # Tutel sets probabilities against a logit here. Models were tuned with that, so it stays.
-            clean = logits.softmax(1)
-            load = torch.special.ndtr((clean - noisy.gather(1, expert_ids[:, -1:])) / deviation)
-            loss = (losses.variation(clean.sum(0)) + losses.variation(load.sum(0))) / 2
+            loss = routing.gshard_loss(scores, expert_ids)
         else:
-            raise ValueError(f"is_gshard_loss=False needs a positive 'gate_noise' in gate_type, not {gate.gate_noise}")
+            chosen = noisy.gather(1, expert_ids)
+            loss = routing.load_importance_loss(logits.softmax(1), chosen, num_experts, gate.gate_noise)
         return expert_ids, weights if weights.dtype == x.dtype else weights.float(), scores, loss
 
-    def _capacity(self, factor: float, num_tokens: int, top_k: int, places: Tensor | None, megablocks_size: int) -> int:
-        """A factor of zero or less also stops at the longest queue. Only padded experts (``places``) need that read."""
-        capacity = top_k * int(abs(factor) * ((num_tokens + self.num_global_experts - 1) // self.num_global_experts))
-        if factor <= 0 and places is not None:
-            longest = int(places.max()) + 1 if places.numel() else 0
-            capacity = min(capacity, longest) if factor else longest
-        # Tutel rounds up to what its own kernels need, which decides who is dropped.
+    def _alignment(self, megablocks_size: int) -> int:
+        """Tutel rounds the capacity up to what its own kernels need, which decides who is dropped."""
         blocked = (
             megablocks_size > 0 and self.num_local_experts > 1 and self.world_size == 1 and not torch.is_grad_enabled()
         )
-        step = _round_up(self.sharded_count * self.a2a_ffn_overlap_degree, megablocks_size if blocked else 1)
-        return _round_up(capacity, _round_up(step, 128) if step > 256 else step)
+        step = routing.round_up(self.sharded_count * self.a2a_ffn_overlap_degree, megablocks_size if blocked else 1)
+        return routing.round_up(step, 128) if step > 256 else step
+
+    def _run_built_in(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        compute: Callable[..., Tensor] = self.experts
+        if self._spread is not None:
+            compute = partial(self._spread.run, compute, chunks=self.a2a_ffn_overlap_degree, two_levels=self.use_2dh)
+        if self.is_postscore:
+            return compute(x, expert_ids, weights)
+        scaled, slots = (x.unsqueeze(1) * weights.unsqueeze(2)).flatten(0, 1).to(x.dtype), expert_ids.reshape(-1, 1)
+        return compute(scaled, slots, torch.ones_like(slots, dtype=weights.dtype)).unflatten(0, weights.shape).sum(1)
+
+    def _run_padded(self, batch: Tensor) -> Tensor:
+        """[E, capacity, ...] through custom experts, which take all the ranks' slots for their own.
+
+        Where ranks share an expert, ``adaptive_degree`` of them get each slot, and their answers are summed. At zero no
+        slot travels, and the experts gather each other's parameters.
+        """
+        degree = 1 if isinstance(self.experts, BuiltInExperts) else self.adaptive_degree
+        if self._spread is None or degree == 0:
+            return self.experts(batch, self)
+        num_experts, capacity = batch.shape[:2]
+        slots = capacity * degree // self.sharded_count
+        batch = torch.cat([batch] * degree, dim=1) if degree > 1 else batch
+        batch = batch.reshape(self.world_size * self.num_local_experts, slots, *batch.shape[2:])
+        outputs = net.all_to_all(self.experts(net.all_to_all(batch, 1, 0, self.group), self), 0, 1, self.group)
+        outputs = outputs.reshape(num_experts, degree, capacity, *outputs.shape[2:])
+        return outputs.sum(1) if degree > 1 else outputs.squeeze(1)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         expected = {key: value.shape for key, value in self.state_dict(prefix=prefix).items() if torch.is_tensor(value)}
@@ -240,6 +267,9 @@ class MOELayer(Layer):
 
     def extra_repr(self) -> str:
         return f"model_dim={self.model_dim}, experts={self.num_global_experts}, k={[gate.top_k for gate in self.gates]}"
+
+
+moe_layer = MOELayer
 
 
 def _refuse_variables() -> None:
@@ -268,10 +298,6 @@ def _pop_type(argument: str, options: dict[str, Any], known: Mapping[str, Any]) 
 def _seed(seed: int | None) -> None:
     if seed is not None:
         torch.manual_seed(seed)
-
-
-def _round_up(value: int, step: int) -> int:
-    return (value + step - 1) // step * step
 
 
 def _squeezed(shape: torch.Size) -> list[int]:

@@ -1,6 +1,5 @@
 import math
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,8 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from moecore.compat import fastmoe
-from moecore.compat.fastmoe import gates
-from tests.moecore.layers import seed  # noqa: F401
+from moecore.compat.fastmoe import functions, gates
+from moecore.compat.fastmoe.transformer import _Expert
+from tests.moecore.layers import seed, with_gradients  # noqa: F401
 
 T, H, E = 50, 8, 4
 
@@ -37,6 +37,104 @@ def test_gshard_gate(training, rate):
     assert_close((*gate(x), gate.get_loss()), (ids, best.softmax(1), loss))
 
 
+def test_dc_gate():
+    gate, x = gates.DCGate(H, E, 1, capacity=(0.3, 0.3), random_routing=False), torch.randn(T, H)
+    best, ids = gate.gate(x).topk(2)
+    assert_close(gate(x), (first_come(ids, math.ceil(0.3 * T)), best.softmax(1)))
+
+
+def test_zero_gate():
+    layer, x = build(gate=gates.ZeroGate), torch.randn(T, H)
+    assert_close(layer(x), by_hand(layer.experts, 0, x))
+
+
+@pytest.mark.parametrize("fraction", [0.1, 0.99])
+def test_faster_gate(fraction, monkeypatch):
+    monkeypatch.setenv("FMOE_TOPO_GPUS_PER_NODE", "2")
+    monkeypatch.setenv("FMOE_TOPO_OUTGOING_FRACTION", str(fraction))
+    gate, x = gates.gen_faster_gate(rank=3)(H, 2, 4), torch.randn(T, H)  # Its node has experts 4 to 7.
+    logits = gate.gate(x)
+    best, expected = logits.topk(2)
+    if fraction == 0.1:
+        first, expected = expected[:, 0], logits[:, 4:].topk(2).indices + 4
+        for token in [token for token in best[:, 0].argsort(descending=True) if first[token] < 4][:5]:
+            expected[token, 1] = first[token]
+    assert_close(gate(x), (expected, logits.gather(1, expected).softmax(1)))
+
+
+def by_hand(experts, e, x):
+    hidden = experts.activation(x @ experts.htoh4.weight[e].T + experts.htoh4.bias[e])
+    return hidden @ experts.h4toh.weight[e].T + experts.h4toh.bias[e]
+
+
+def dense(layer, x, compute):
+    ids, weights = layer.gate(x)
+    each = torch.stack([compute(e, x) for e in range(E)], dim=1)
+    return (each[torch.arange(len(x))[:, None], ids] * (weights * (ids >= 0))[..., None]).sum(1)
+
+
+class Own(nn.Linear):
+    def forward(self, rows, count):
+        assert count.tolist() == [len(rows)]
+        return super().forward(rows)
+
+
+def test_fmoe_with_your_own_experts_and_dropped_slots():
+    gate = lambda *sizes: gates.GShardGate(*sizes, capacity=(0.5, 0.5), random_routing=False)  # noqa: E731
+    layer, x = fastmoe.FMoE(None, H, gate=gate, expert=[lambda d: Own(d, 3)] * E), torch.randn(T, H, requires_grad=True)
+    expected = dense(layer, x, lambda e, x: layer.experts[e](x, torch.tensor([T])))
+    assert_close(*(with_gradients(y, x, *layer.parameters()) for y in (layer(x), expected)))
+
+
+def test_fmoe_with_stacked_experts_and_several_inputs():
+    class Both(_Expert):
+        def forward(self, inputs, counts):
+            return {"fused": super().forward(inputs["a"], counts), "first": self.htoh4(inputs["b"], counts)}
+
+    class Gate(gates.NaiveGate):
+        def forward(self, inputs):
+            return super().forward(inputs["a"] if isinstance(inputs, dict) else inputs)
+
+    layer, x = fastmoe.FMoE(E, H, gate=Gate), torch.randn(T, H)
+    layer.experts = experts = Both(E, H, 6, F.gelu)
+    nn.init.normal_(experts.htoh4.bias), nn.init.normal_(experts.h4toh.bias)
+    first = dense(layer, x, lambda e, x: -x @ experts.htoh4.weight[e].T + experts.htoh4.bias[e])
+    assert_close(
+        layer({"a": x, "b": -x}), {"fused": dense(layer, x, lambda e, x: by_hand(experts, e, x)), "first": first}
+    )
+
+
+def test_the_helpers_sort_scatter_and_gather():
+    ids, x = torch.tensor([[2, -1], [0, 2], [-1, 0]]), torch.arange(1.0, 4).unsqueeze(1)
+    slots, local, arriving, counts, total = functions.prepare_forward(ids, 3, 1)
+    assert (slots.tolist(), local.tolist(), counts.tolist(), total) == ([2, 5, 0, 3], [2, 0, 2], [2, 0, 2], 4)
+    rows = functions.MOEScatter.apply(x, slots // 2, local, arriving, total, 1)
+    assert functions.MOEGather.apply(rows, slots, local, arriving, 6, 1).flatten().tolist() == [1, 0, 2, 2, 0, 3]
+
+
+def test_a_seed_gives_the_values_of_one_module_for_each_expert():
+    torch.manual_seed(1)
+    apart = fastmoe.FMoE(E, H, expert=lambda d_model: _Expert(1, d_model, 6, nn.GELU()))
+    torch.manual_seed(1)
+    stacked, x = build(), torch.randn(T, H)
+    assert_close(stacked.state_dict(), apart.state_dict(), rtol=0, atol=0)
+    assert_close(stacked(x), apart(x))
+
+
+def test_an_initialiser_finds_the_projections_and_each_expert_can_be_written():
+    layer = build().apply(lambda m: isinstance(m, fastmoe.FMoELinear) and nn.init.ones_(m.weight))
+    first, second, third, _ = layer.experts
+    first.htoh4.weight.data = torch.full((1, 6, H), 2.0)
+    nn.init.constant_(second.htoh4.weight, 3)
+    third.htoh4.weight = nn.Parameter(torch.full((1, 6, H), 4.0))
+    assert layer.experts.htoh4.weight.mean((1, 2)).tolist() == [2, 3, 4, 1] and (layer.experts.h4toh.weight == 1).all()
+    x = torch.randn(T, H)
+    y = layer.experts[2](x, torch.tensor([T]))
+    assert_close(y, by_hand(layer.experts, 2, x))
+    y.sum().backward()
+    assert layer.experts[2].htoh4.weight.grad.any() and not layer.experts[1].htoh4.weight.grad.any()
+
+
 def test_switch_gate_in_training():
     gate, x = gates.SwitchGate(H, E, 1, capacity=(0.9, 2.4)), torch.randn(T, H)
     torch.manual_seed(1)
@@ -61,7 +159,7 @@ def test_noisy_gate(training):
     assert_close((*gate(x), gate.get_loss()), (ids[:, :1], torch.ones(T, 1), loss))
 
 
-@pytest.mark.parametrize("gate", [gates.NaiveGate, gates.NoisyGate, gates.GShardGate, gates.SwitchGate])
+@pytest.mark.parametrize("gate", [gates.NaiveGate, gates.NoisyGate, gates.GShardGate, gates.SwitchGate, gates.DCGate])
 @pytest.mark.parametrize("tokens", [0, T])
 def test_trains_under_autocast_and_hands_its_loss_over_once(gate, tokens):
     layer = build(gate=gate, top_k=1 if gate is gates.SwitchGate else 2, expert_dp_comm="dp")
@@ -106,13 +204,11 @@ def test_gate_hook_and_mask():
     ("call", "words"),
     [
         (lambda: build(world_size=2), "pass world_size=1"),
-        (lambda: build(slice_group=SimpleNamespace(size=lambda: 2)), "its own slice of the tokens"),
         (lambda: build(gate=gates.SwitchGate), "SwitchGate needs top_k=1, not 2"),
         (lambda: build(top_k=5), "from 1 to the 4 experts, not 5"),
-        (lambda: fastmoe.FMoE, "use moecore.MoE(..., experts="),
-        (lambda: gates.SwipeGate, "use GShardGate"),
+        (lambda: setattr(build().experts[1], "activation", nn.Tanh()), "set layer.experts.activation"),
     ],
 )
 def test_what_cannot_be_honoured_names_the_alternative(call, words):
-    with pytest.raises((ValueError, NotImplementedError, ImportError), match=re.escape(words)):
+    with pytest.raises((ValueError, AttributeError), match=re.escape(words)):
         call()

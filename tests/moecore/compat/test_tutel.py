@@ -8,14 +8,28 @@ from torch import nn
 from torch.testing import assert_close
 
 import moecore
+from moecore.compat import tutel
+from moecore.compat.tutel.experts import FusedExpertsNetwork
 from tests.moecore.layers import seed, with_gradients  # noqa: F401
 
 H, E = 8, 4
+# Recorded from Tutel ac0e51b on the CPU.
+CURVES = [
+    ("top", "ffn", [8.030526, 1.042296, 1.029399]),
+    ("cosine_top", "ffn", [7.989333, 1.533221, 1.116111]),
+    ("top", "llama_ffn", [4.47721, 4.471331, 4.460068]),
+]
 
 
 def build(gate=(), experts=(), model_dim=H, **options):
     experts = {"type": "ffn", "num_experts_per_device": E, "hidden_size_per_expert": 6, **dict(experts)}
     return moecore.compat.tutel.moe_layer({"type": "top", "k": 2, **dict(gate)}, model_dim, experts, **options)
+
+
+def with_biases(layer):
+    for bias in layer.experts.batched_fc1_bias, layer.experts.batched_fc2_bias:
+        nn.init.normal_(bias)
+    return layer
 
 
 def expert(layer, index, x):
@@ -40,23 +54,27 @@ def by_loops(layer, x, capacity, top_k=2, compute=expert):
     return torch.stack(rows)
 
 
-def test_the_start_of_tutels_published_float64_loss_curve():
-    torch.set_default_dtype(torch.float64)
-    try:
-        experts = {"num_experts_per_device": 2, "hidden_size_per_expert": 2048, "activation_fn": lambda x: F.relu(x)}
-        layer = build(experts=experts, model_dim=2048, seeds=(1, 1, 1))
-    finally:
-        torch.set_default_dtype(torch.float32)
-    torch.manual_seed(0)
-    x, optimizer, curve = torch.randn(1, 1024, 2048).double(), torch.optim.SGD(layer.parameters(), lr=1e-5), []
-    for step in range(3):
-        loss = F.nll_loss(layer(x).sum(2).log_softmax(1), torch.zeros(1, dtype=torch.long))
-        curve.append(loss.item())
-        if step < 2:
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-    assert curve == pytest.approx([27.448386, 16.627041, 7.467061], rel=1e-6)
+@pytest.mark.parametrize(("gate", "kind", "curve"), CURVES)
+def test_the_same_seeds_give_the_real_tutels_losses(gate, kind, curve):
+    experts = {"type": kind, "hidden_size_per_expert": 24, "activation_fn": lambda x: F.relu(x)}
+    layer = build({"type": gate}, experts, model_dim=16, seeds=(1, 2, 3))
+    x, optimizer = 4 * torch.randn(2, 32, 16), torch.optim.SGD(layer.parameters(), lr=0.1)
+    for expected in curve:
+        optimizer.zero_grad()
+        loss = F.nll_loss(layer(x).sum(2).log_softmax(1), torch.zeros(2, dtype=torch.long)) + layer.l_aux
+        loss.backward()
+        optimizer.step()
+        assert loss.item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_only_a_lambda_that_does_nothing_but_call_is_fused():
+    def twice(x):
+        return F.relu(F.relu(x))
+
+    for function, fused in (lambda x: F.gelu(x), F.gelu), (lambda z: torch.nn.functional.silu(z), F.silu):
+        assert build(experts={"activation_fn": function}).experts.activation_fn is fused
+    for function in twice, lambda x: F.relu(-x), lambda x: F.gelu(x, approximate="tanh"), lambda x: F.elu(x):
+        assert build(experts={"activation_fn": function}).experts.activation_fn is function
 
 
 @pytest.mark.parametrize(
@@ -64,7 +82,8 @@ def test_the_start_of_tutels_published_float64_loss_curve():
     [
         ({}, {}, 16),
         ({"gate": {"capacity_factor": 0}}, {}, 99),
-        ({"gate": {"capacity_factor": -0.5}}, {"capacity_factor": 0}, 8),
+        ({"gate": {"capacity_factor": -0.5}}, {}, 8),
+        ({"gate": {"capacity_factor": 0.5}}, {"capacity_factor": 0}, 99),
         ({"gate": {"capacity_factor": 0.1}}, {}, 0),
         ({"a2a_ffn_overlap_degree": 5}, {"capacity_factor": 0.5}, 10),
         ({"normalize_gate": False, "batch_prioritized_routing": True}, {"top_k": 3, "capacity_factor": 0.7}, 15),
@@ -75,7 +94,7 @@ def test_the_start_of_tutels_published_float64_loss_curve():
     ],
 )
 def test_options_follow_tutels_rules(options, call, capacity):
-    layer, x = build(**options), torch.randn(30, H, requires_grad=True)
+    layer, x = with_biases(build(**options)), torch.randn(30, H, requires_grad=True)
     leaves = x, *layer.parameters()
     expected = by_loops(layer, x, capacity, call.get("top_k", 2))
     assert_close(with_gradients(layer(x, **call), *leaves), with_gradients(expected, *leaves), rtol=1e-4, atol=1e-4)
@@ -108,6 +127,71 @@ def test_custom_experts_get_padded_batches(factor, capacity, is_postscore):
     expected = by_loops(layer, x, capacity, compute=lambda layer, index, row: (row @ layer.experts.w[index]).cos())
     assert_close(layer(x.view(30, 2, 4), reserve_dims=2), expected.view(30, 2, 3))
     assert_close(with_gradients(layer(x), *layer.parameters()), with_gradients(expected, *layer.parameters()))
+
+
+def test_a_subclass_of_the_built_in_experts_gets_padded_batches():
+    class Doubled(FusedExpertsNetwork):
+        def forward(self, x, ctx):
+            return 2 * super().forward(x, ctx)
+
+    plain, doubled = (build(experts=kind, seeds=(1, 2, 3)) for kind in ({}, {"type": "custom", "module": Doubled}))
+    x = torch.randn(30, H)
+    assert_close(doubled(x), 2 * plain(x))
+
+
+@pytest.mark.parametrize(("factor", "capacity"), [(0.5, 9), (0, None), (-0.5, 9)])
+@pytest.mark.parametrize("is_postscore", [True, False])
+def test_a_layer_made_of_the_routing_functions(factor, capacity, is_postscore):
+    layer = with_biases(build(is_postscore=is_postscore, batch_prioritized_routing=True))
+    x = torch.randn(30, H, requires_grad=True)
+    scores = layer.gates[0](x).softmax(1)
+    critical, loss = tutel.top_k_routing(scores, 2, capacity_factor=factor, batch_prioritized_routing=True, alignment=3)
+    ids, counts = tutel.get_topk_selection(critical)
+    assert torch.equal(ids, scores.topk(2).indices) and torch.equal(counts, ids.flatten().bincount())
+    assert_close(loss, E * (F.one_hot(ids[:, 0], E).float().mean(0) * scores.mean(0)).sum())
+
+    batch = tutel.fast_encode(x, critical, is_postscore)
+    assert batch.shape == (E, capacity or -(-counts.max() // 3) * 3, H)
+    y = tutel.fast_decode(torch.stack([expert(layer, *each) for each in enumerate(batch)]), critical, is_postscore)
+    leaves = x, *layer.parameters()
+    assert_close(with_gradients(y, *leaves), with_gradients(by_loops(layer, x, batch.shape[1]), *leaves))
+
+    tokens, choices = (tutel.get_reversed_sample_ids(critical, kind) for kind in ("sample_id", "top_id"))
+    filled = tokens >= 0
+    assert torch.equal(filled.sum(1), counts.clamp(max=batch.shape[1])) and torch.equal(filled, choices >= 0)
+    assert torch.equal(ids[tokens[filled], choices[filled]], filled.nonzero()[:, 0])
+    assert torch.equal(tutel.fast_encode(x, critical), x[tokens] * filled.unsqueeze(2))
+
+
+def test_a_dispatcher_for_routing_of_your_own():
+    ids, x = torch.tensor([1, 0, 1, 1]), torch.arange(1.0, 5).unsqueeze(1)
+    places = (tutel.fast_cumsum_sub_one(F.one_hot(ids)) * F.one_hot(ids)).sum(1)
+    dispatcher = tutel.fast_dispatcher(2, 2, 1, torch.float32)
+    dispatcher.update([ids], [places], [torch.full((4,), 0.5)])
+    assert dispatcher.encode(x).flatten().tolist() == [2, 0, 1, 3]
+    assert dispatcher.decode(dispatcher.encode(x)).flatten().tolist() == [0.5, 1, 1.5, 0]
+
+
+def test_system(tmp_path, monkeypatch, capsys):
+    system = tutel.system
+    for name in "WORLD_SIZE", "RANK", "OMPI_COMM_WORLD_SIZE":
+        monkeypatch.delenv(name, raising=False)
+    session = system.init_data_model_parallel(backend="gloo")
+    assert system.get_local_session() is session and not session.is_distributed
+    assert (session.global_size, session.model_group, session.local_device.type) == (1, None, "cpu")
+    session.dist_print("once")
+    assert system.record_time() <= system.record_time() and system.perform(lambda: None, 2) > 0
+    assert capsys.readouterr().out.startswith("once")
+    path = system.apply_rank_size_from_pattern(str(tmp_path / "{size}/{rank}.npy"), 1, 8)
+    system.save(torch.arange(3), path)
+    assert system.load(tmp_path / "8/1.npy").tolist() == [0, 1, 2]
+    system.cache().set("a", 1)
+    assert (system.cache().get("a"), system.cache().get(), system.cache().reset(), system.cache().get()) == (
+        1,
+        [1],
+        None,
+        [],
+    )
 
 
 def test_several_gates_and_a_custom_one():
@@ -173,11 +257,10 @@ def test_loads_a_legacy_checkpoint_and_refuses_another_expert_count():
         (lambda: build(is_gshard_loss=False)(torch.zeros(2, H)), "needs a positive 'gate_noise'"),
         (lambda: build()(torch.zeros(2, 2, 4), reserve_dims=2), "reserve_dims=2 needs custom experts"),
         (lambda: build()(torch.zeros(2, 4)), "[samples, ..., 8], but is [2, 4]"),
-        (lambda: moecore.compat.tutel.fast_encode, "use moecore.experts"),
     ],
 )
 def test_what_cannot_be_honoured_names_the_alternative(call, words):
-    with pytest.raises((ValueError, TypeError, NotImplementedError, ImportError), match=re.escape(words)):
+    with pytest.raises((ValueError, TypeError, NotImplementedError), match=re.escape(words)):
         call()
 
 

@@ -28,7 +28,10 @@ def size_of(description):
 
 def shard(model, description, **options):
     mesh = mesh_of(description)
-    return parallel.shard_experts(model, mesh, **{f"{name}_dim": name for name in mesh.mesh_dim_names}, **options)
+    roles = {f"{name}_dim": name for name in mesh.mesh_dim_names}
+    if roles.pop("node_dim", None):
+        roles["expert_dim"] = ("node", "expert")
+    return parallel.shard_experts(model, mesh, **roles, **options)
 
 
 def layer(num_experts=8, top_k=2, **options):

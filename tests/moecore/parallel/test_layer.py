@@ -57,6 +57,9 @@ def matches_one_process(mesh, options, chunks):
         ("expert=4", {"score": "sigmoid", "groups": 4, "top_groups": 2, "activation": "relu2"}, 8),
         ("replica=2 expert=2", {"bias": True, **ALL_LOSSES}, 2),
         ("expert=2 replica=2", {}, None),
+        ("node=2 expert=2", {"num_experts": 7, "top_k": 3, "shared_experts": 1, "bias": True, **ALL_LOSSES}, 2),
+        ("node=2 expert=2", {"num_experts": 5, "top_k": 1}, None),
+        ("node=2 expert=1 width=2", {"num_experts": 3, "bias": True}, None),
         ("width=2", {"num_experts": 1, "top_k": 1, "bias": True}, None),
         ("width=3", {"num_experts": 2, "bias": True}, 2),
         ("width=4", {"num_experts": 3, "bias": True}, None),
@@ -184,24 +187,25 @@ def test_the_meta_device_gives_the_same_experts_on_any_mesh(on_ranks):
     ((size, values),) = on_ranks(1, built_on_meta, "expert=1")
     w_in = torch.tensor(values[0])
     assert len(w_in.flatten(1).unique(dim=0)) == 8 and 0.9 * H**-0.5 < w_in.abs().max() <= H**-0.5
-    for mesh, parts in ("expert=4", 4), ("replica=2 expert=2", 2), ("expert=2 width=2", 4):
+    for mesh, parts in ("expert=4", 4), ("replica=2 expert=2", 2), ("expert=2 width=2", 4), ("node=2 expert=2", 4):
         assert on_ranks(4, built_on_meta, mesh) == [(size // parts, values)] * 4
 
 
 def count_bytes(mesh, num_experts, top_k, tokens):
     sharded = shard(layer(num_experts, top_k, dtype=torch.float32), mesh)
-    rank, real, counted = dist.get_rank(), dist.all_to_all_single, []
+    rank, real, counted = dist.get_rank(), dist.all_to_all_single, [0] * 4
 
     def counting(output, rows, received=None, sent=None, group=None, **options):
         if options and sent:  # The tokens; the counts have no sizes, and the weights no async_op.
-            counted.append((sum(sent) - sent[rank]) * rows.shape[1] * rows.element_size())
+            for receiver, count in zip(dist.get_process_group_ranks(group), sent, strict=True):
+                counted[receiver] += count * rows.shape[1] * rows.element_size()
         return real(output, rows, received, sent, group, **options)
 
     chosen = torch.rand(dist.get_world_size(), tokens, num_experts).topk(top_k).indices
     x, weights = torch.randn(tokens, H, requires_grad=True), torch.rand(tokens, top_k, requires_grad=True)
     with mock.patch.object(dist, "all_to_all_single", counting):
         sharded.experts(x, chosen[rank], weights).sum().backward()
-    return sum(counted), chosen.tolist()
+    return counted, chosen.tolist()
 
 
 @pytest.mark.parametrize(("mesh", "ranks", "parts"), [("expert=4", 4, 1), ("expert=2 width=2", 2, 2)])
@@ -212,8 +216,17 @@ def test_the_bytes_sent_follow_the_formula_in_the_docs(on_ranks, mesh, ranks, pa
     crossing = torch.stack([(blocks == rank // parts).any(2).sum(1) for rank in range(4)], dim=1).fill_diagonal_(0)
     chance = 1 - math.comb(experts - experts // ranks, top_k) / math.comb(experts, top_k)
     for rank, (counted, _) in enumerate(results):
-        assert counted == (crossing[rank].sum() + crossing[:, rank].sum()) * (2 * H * 4 + 8 * top_k)
-        assert counted == pytest.approx(tokens * 3 * chance * (4 * H * 4 + 16 * top_k), rel=0.03)
+        assert sum(counted) == (crossing[rank].sum() + crossing[:, rank].sum()) * (2 * H * 4 + 8 * top_k)
+        assert sum(counted) == pytest.approx(tokens * 3 * chance * (4 * H * 4 + 16 * top_k), rel=0.03)
+
+
+def test_with_two_levels_a_token_crosses_the_network_once_for_each_node(on_ranks):
+    tokens, experts, top_k = 2000, 16, 4
+    row = 4 * H * 4 + 16 * top_k
+    node, rank = (1 - math.comb(experts - experts // parts, top_k) / math.comb(experts, top_k) for parts in (2, 4))
+    for me, (counted, _) in enumerate(on_ranks(4, count_bytes, "node=2 expert=2", experts, top_k, tokens)):
+        by_distance = [counted[me ^ distance] / row / tokens for distance in range(4)]
+        assert by_distance == pytest.approx([0, 2 * rank, node, 0], rel=0.03)
 
 
 def order_of_work():
@@ -273,6 +286,8 @@ def refusals():
         (lambda: shard(sharded, "expert=4"), "sharded already"),
         (lambda: parallel.shard_experts(layer(), square), "['replica', 'expert'] have no role"),
         (lambda: parallel.shard_experts(layer(), square, width_dim="tp"), "width_dim='tp', but"),
+        (lambda: parallel.shard_experts(layer(), square, expert_dim=(1, 0)), "in the mesh's order"),
+        (lambda: shard(layer(3), "node=2 expert=2"), "3 experts, which leaves some of 4 ranks with none"),
         (lambda: parallel.shard_experts(layer(), dist.group.WORLD), "must be a DeviceMesh"),
         (lambda: parallel.ddp(parallel.shard_experts(layer(), square["expert"])), "would drift apart"),
         (without_gradients_on_one, "is_grad_enabled(): True on ranks 0, 2, 3; False on rank 1"),

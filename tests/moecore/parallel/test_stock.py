@@ -178,7 +178,7 @@ def checkpoint_refuses(kind, folder):
     dcp.save(model[0].state_dict(), checkpoint_id=folder / "dense")
 
 
-@pytest.mark.parametrize("kind", ["tutel"])
+@pytest.mark.parametrize("kind", COMPAT)
 def test_a_distributed_checkpoint_refuses_to_keep_one_ranks_experts(on_ranks, kind, tmp_path):
     on_ranks(2, checkpoint_refuses, kind, tmp_path)
 

@@ -163,7 +163,7 @@ def resumes(mesh, wrapper, folder, first, steps=1):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @needs_ignored_params
 def test_a_checkpoint_moves_between_meshes_and_wrappers_and_into_one_process(on_ranks, tmp_path):
-    meshes = ["expert=4", "expert=2", "expert=2 width=2", None, "width=3", "replica=2 expert=2"]
+    meshes = ["expert=4", "expert=2", "expert=2 width=2", "node=2 expert=2", None, "width=3", "replica=2 expert=2"]
     for index, mesh in enumerate(meshes):
         arguments = mesh, "fsdp" if index % 2 else "ddp", tmp_path, index
         last = on_ranks(size_of(mesh), resumes, *arguments)[0] if mesh else resumes(*arguments)

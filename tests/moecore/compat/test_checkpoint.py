@@ -13,7 +13,7 @@ from torch import nn
 from moecore.checkpoint.__main__ import main
 from moecore.compat import fastmoe, tutel
 
-RECORDED = sorted((Path(__file__).parent / "compat/recorded").glob("*.pt"))
+RECORDED = sorted((Path(__file__).parent / "recorded").glob("*.pt"))
 
 
 @pytest.fixture(autouse=True)
@@ -155,3 +155,21 @@ def test_allow_mismatch_takes_the_first_ranks_values():
 def test_runs_as_a_module():
     command = [sys.executable, "-m", "moecore.checkpoint", "--help"]
     assert "merge" in subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+
+
+def test_a_file_whose_checksum_fails_is_refused():
+    torch.save(model("ffn").state_dict(), "whole.pt")
+    run("split whole.pt {rank}.pt --ranks 2")
+    expert = torch.load("1.pt")["1.experts.batched_fc1_w"].numpy().tobytes()
+    Path("1.pt").write_bytes(Path("1.pt").read_bytes().replace(expert, bytes(len(expert))))
+    for command in "merge {rank}.pt new.pt --ranks 2", "split 1.pt new{rank}.pt --ranks 1":
+        assert "1.pt is damaged" in run(command, status=1)
+    assert not list(Path().glob("new*"))
+
+
+def test_no_entry_is_dropped_without_a_word():
+    torch.save({"model": model("ffn").state_dict(), "step": 1}, "whole.pt")
+    run("split whole.pt {rank}.pt --ranks 2 --master rest.pt")
+    torch.save(torch.load("1.pt") | {"sampler": 7, "step": 2}, "1.pt")
+    said = run("merge {rank}.pt again.pt --ranks 2 --master rest.pt")
+    assert torch.load("again.pt")["sampler"] == 7 and "master file's step" in said and "Left out step" in said

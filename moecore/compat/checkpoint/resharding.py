@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moecore.checkpoint.layers import CheckpointError, Layer, State, find_layers
+from moecore.compat.checkpoint.layers import CheckpointError, Layer, State, find_layers
 
 Report = Callable[[str], None]
 
@@ -21,21 +21,22 @@ def has_layers(value: object) -> bool:
 
 def merge(files: Mapping[str, State], note: Report, mismatch: Report, path: str = "") -> State:
     """``files`` are the ranks' contents by name, in order. ``mismatch`` hears of what should be alike and is not."""
-    first_name, first = next(iter(files.items()))
-    if layers := find_layers(first):
+    if layers := find_layers(next(iter(files.values()))):
         return _merge_state(files, layers, mismatch, path)
     merged = {}
-    for key, value in first.items():
-        if has_layers(value):
-            for name, content in files.items():
-                if not has_layers(content.get(key)):
-                    raise CheckpointError(f"{name} has no MoE layer under {path}{key}, as {first_name} has")
+    for key in dict.fromkeys(key for content in files.values() for key in content):
+        values = {name: content[key] for name, content in files.items() if key in content}
+        value = next(iter(values.values()))
+        if holder := next((name for name, theirs in values.items() if has_layers(theirs)), None):
+            for name in files:
+                if not has_layers(values.get(name)):
+                    raise CheckpointError(f"{name} has no MoE layer under {path}{key}, as {holder} has")
             merged[key] = merge(
                 {name: content[key] for name, content in files.items()}, note, mismatch, f"{path}{key}/"
             )
         elif _has_optimizer(value):
             note(_optimizer_note(f"{path}{key}"))
-        elif all(key not in content or _same(content[key], value) for content in files.values()):
+        elif all(_same(theirs, value) for theirs in values.values()):
             merged[key] = value
         else:
             note(f"Left out {path}{key}, which differs between the ranks.")
@@ -93,12 +94,15 @@ def split(content: State, ranks: int, note: Report, path: str = "") -> list[Stat
     return files
 
 
-def with_master(master: State, own: State) -> State:
+def with_master(master: State, own: State, note: Report, path: str = "") -> State:
     """One rank's experts, put among the rest of the model, which a run saved once."""
     joined: Any = copy.copy(master)
     for key, value in own.items():
-        nested = isinstance(value, Mapping) and isinstance(master.get(key), Mapping)
-        joined[key] = with_master(master[key], value) if nested else value
+        if isinstance(value, Mapping) and isinstance(master.get(key), Mapping):
+            value = with_master(master[key], value, note, f"{path}{key}/")
+        elif key in master and not _same(master[key], value):
+            note(f"Left out the master file's {path}{key}, which a rank's file has too, with another value.")
+        joined[key] = value
     return joined
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moecore.checkpoint.layers import CheckpointError, State
+from moecore.compat.checkpoint.layers import CheckpointError, State
 
 _FIELD = re.compile(r"\{(rank|size)(?::(\d*d?))?\}")
 
@@ -30,8 +30,11 @@ def rank_file(pattern: str, rank: int, size: int) -> Path:
 
 def read(path: Path, trust: bool) -> State:
     try:
+        _verify_checksums(path)
         with torch.serialization.safe_globals([argparse.Namespace]):
             content = torch.load(str(path), "cpu", weights_only=not trust, mmap=zipfile.is_zipfile(path))
+    except CheckpointError:
+        raise
     except Exception as error:  # A damaged file can raise anything.
         if isinstance(error, pickle.UnpicklingError) and (match := re.search(r"GLOBAL (\S+)", str(error))):
             raise CheckpointError(
@@ -43,6 +46,20 @@ def read(path: Path, trust: bool) -> State:
     if not isinstance(content, Mapping):
         raise CheckpointError(f"{path} holds a {type(content).__name__}, not a state dict or a dict that has one")
     return content
+
+
+def _verify_checksums(path: Path) -> None:
+    """torch.load checks none of them. A zero means that torch was told not to compute it."""
+    if not zipfile.is_zipfile(path):
+        return
+    with zipfile.ZipFile(path) as archive:
+        for entry in (entry for entry in archive.infolist() if entry.CRC):
+            try:
+                with archive.open(entry) as file:
+                    while file.read(2**24):
+                        pass
+            except zipfile.BadZipFile as error:
+                raise CheckpointError(f"{path} is damaged: its part {entry.filename} fails its checksum") from error
 
 
 def require_new(outputs: list[Path], inputs: list[Path]) -> None:

@@ -1,0 +1,5 @@
+"""What ``import fmoe`` finds in a child process, which inherits its parent's search path but no import hook."""
+
+from moecore.compat.names import become
+
+become(__name__)
