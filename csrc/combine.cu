@@ -1,12 +1,13 @@
 // Sums each token's rows, in the order of its slots. A thread makes one vector of the output.
 #include "common/memory.cuh"
+#include "common/shared_exponent.cuh"
 
 namespace moecore {
 
 constexpr int kCombineThreads = 128;
 
 // kBatch rows are requested before the first is used.
-template <class T, int kBatch>
+template <class T, int kBatch, bool kSharedExponents>
 __global__ void __launch_bounds__(kCombineThreads, 8) combine_kernel(const __grid_constant__ Combine problem) {
   const int64_t index = int64_t(blockIdx.x) * kCombineThreads + threadIdx.x;
   const int vectors = problem.width / kVector;
@@ -29,20 +30,27 @@ __global__ void __launch_bounds__(kCombineThreads, 8) combine_kernel(const __gri
       weights[i] = rows[i] < 0 || !problem.weighted ? 1.0f : problem.plan.rows[rows[i]].weight;
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) add_scaled(sum, unpack<T>(terms[i]), weights[i]);
+    for (int i = 0; i < kBatch; ++i) {
+      add_scaled(sum, kSharedExponents ? unpack_with_shared_exponent(terms[i]) : unpack<T>(terms[i]), weights[i]);
+    }
   }
   store_last_time(problem.out + index * kVector, pack<T>(sum));
 }
 
-void run(Launcher& launcher, const Combine& problem) {
+template <bool kSharedExponents>
+void launch_combine(Launcher& launcher, const Combine& problem) {
   const Grid grid{ceil_div(int64_t(problem.tokens) * (problem.width / kVector), kCombineThreads), kCombineThreads};
   launcher.with_element_type([&](auto type) {
     if (problem.top_k <= 2) {
-      launcher.launch<combine_kernel<decltype(type), 2>>("combining rows", grid, problem);
+      launcher.launch<combine_kernel<decltype(type), 2, kSharedExponents>>("combining rows", grid, problem);
     } else {
-      launcher.launch<combine_kernel<decltype(type), 8>>("combining rows", grid, problem);
+      launcher.launch<combine_kernel<decltype(type), 8, kSharedExponents>>("combining rows", grid, problem);
     }
   });
+}
+
+void run(Launcher& launcher, const Combine& problem) {
+  problem.rows_share_exponents ? launch_combine<true>(launcher, problem) : launch_combine<false>(launcher, problem);
 }
 
 }  // namespace moecore

@@ -12,12 +12,13 @@ __global__ void __launch_bounds__(kSumThreads, kBiasBlocksPerMultiprocessor)
     bias_gradient_kernel(const __grid_constant__ BiasGradient problem) {
   __shared__ Floats parts[kSumThreads / 32][kBiasVectors];
   const Plan& plan = problem.plan;
-  const int column_tiles = ceil_div(problem.width, kBiasColumns);
+  const Summed& source = problem.source;
+  const int column_tiles = ceil_div(source.width, kBiasColumns);
   const int vector = threadIdx.x % kBiasVectors, part = threadIdx.x / kBiasVectors;
   const int column = blockIdx.x % column_tiles * kBiasColumns + vector * kVector;
   wait_for_previous_kernel();
-  const Share share = plan.share_at(blockIdx.x / column_tiles, problem.shares.count);
-  const int end = column < problem.width ? share.first_row + share.rows : 0;
+  const Share share = plan.share_at(blockIdx.x / column_tiles, problem.shares);
+  const int end = column < source.width ? share.first_row + share.rows : 0;
 
   Floats sum{};
   for (int first = share.first_row + part; first < end; first += kBiasBatch * kBiasRows) {
@@ -26,12 +27,12 @@ __global__ void __launch_bounds__(kSumThreads, kBiasBlocksPerMultiprocessor)
 #pragma unroll
     for (int i = 0; i < kBiasBatch; ++i) {
       const int row = first + i * kBiasRows;
-      sources[i] = row >= end ? Row{-1, 0.0f} : problem.by_token ? plan.rows[row] : Row{row, 1.0f};
+      sources[i] = row >= end ? Row{-1, 0.0f} : source.by_token ? plan.rows[row] : Row{row, 1.0f};
     }
 #pragma unroll
     for (int i = 0; i < kBiasBatch; ++i) {
       terms[i] =
-          sources[i].token < 0 ? uint4{} : load_vector(problem.source + sources[i].token * problem.stride + column);
+          sources[i].token < 0 ? uint4{} : load_vector(source.data + sources[i].token * source.stride + column);
     }
 #pragma unroll
     for (int i = 0; i < kBiasBatch; ++i) add_scaled(sum, unpack<T>(terms[i]), sources[i].weight);
@@ -40,11 +41,9 @@ __global__ void __launch_bounds__(kSumThreads, kBiasBlocksPerMultiprocessor)
   for (int i = 0; i < kVector; ++i) sum[i] = sum_over_lanes<32, kBiasVectors>(sum[i]);
   if (lane_index() < kBiasVectors) parts[threadIdx.x / 32][vector] = sum;
   __syncthreads();
-  if (part > 0 || column >= problem.width) return;
+  if (part > 0 || column >= source.width) return;
   for (int i = 1; i < kSumThreads / 32; ++i) add_scaled(sum, parts[i][vector], 1.0f);
-  const int64_t place = int64_t(share.index) * problem.width + column;
-  problem.shares.count > 1 ? store_floats(problem.shares.sums + place, sum)
-                           : store_vector(problem.out + place, pack<T>(sum));
+  store_sums<T>(problem.out, share.index, column, sum);
 }
 
 __device__ inline int expert_of_row(const Plan& plan, int row) {
@@ -89,16 +88,16 @@ __global__ void __launch_bounds__(kSumThreads) sum_of_shares_kernel(const __grid
   const int expert = index / size, place = index % size;
   wait_for_previous_kernel();
   if (expert >= problem.experts) return;
-  const float* first = problem.shares.sums + expert * problem.shares.count * size + place;
+  const float* first = problem.sums + expert * problem.shares * size + place;
   Floats sum{};
 #pragma unroll 8
-  for (int share = 0; share < problem.shares.count; ++share) add_scaled(sum, load_floats(first + share * size), 1.0f);
-  Element* matrix = problem.out + expert * problem.expert_stride;
-  store_vector(matrix + place / problem.length * problem.stride + place % problem.length, pack<T>(sum));
+  for (int share = 0; share < problem.shares; ++share) add_scaled(sum, load_floats(first + share * size), 1.0f);
+  const Gradient& out = problem.out.of(expert);
+  store_sums<T>(out, problem.out.index_of(expert), place / problem.length * out.stride + place % problem.length, sum);
 }
 
 void run(Launcher& launcher, const SumOfShares& problem) {
-  if (problem.shares.count == 1) return;
+  if (problem.shares == 1) return;
   const Grid grid{ceil_div(problem.experts * problem.lines * problem.length, kSumThreads * kVector), kSumThreads};
   launcher.with_element_type([&](auto type) {
     launcher.launch<sum_of_shares_kernel<decltype(type)>>("adding up a gradient's shares", grid, problem);
@@ -106,8 +105,8 @@ void run(Launcher& launcher, const SumOfShares& problem) {
 }
 
 void run(Launcher& launcher, const BiasGradient& problem) {
-  const int64_t shares = problem.plan.experts * problem.shares.count;
-  const Grid grid{shares * ceil_div(problem.width, kBiasColumns), kSumThreads};
+  const int64_t shares = problem.plan.experts * problem.shares;
+  const Grid grid{shares * ceil_div(problem.source.width, kBiasColumns), kSumThreads};
   launcher.with_element_type(
       [&](auto type) { launcher.launch<bias_gradient_kernel<decltype(type)>>("a bias's gradient", grid, problem); });
 }

@@ -46,7 +46,7 @@ def check_shapes(
     activation: Activation | RowFunction,
     interleaved: bool,
 ) -> None:
-    x_shape, slots_shape, w_out_shape = x.shape, expert_ids.shape, w_out.shape
+    x_shape, slots_shape = x.shape, expert_ids.shape
     if len(x_shape) != 2:
         raise ValueError(f"x must be [T, H], but is {list(x_shape)}; flatten its leading dimensions")
     tokens, hidden = x_shape
@@ -54,6 +54,19 @@ def check_shapes(
         raise ValueError(f"expert_ids must be [T, K] with T={tokens} as in x, but is {list(slots_shape)}")
     if weights.shape != slots_shape:
         raise ValueError(f"weights must be {list(slots_shape)} like expert_ids, but is {list(weights.shape)}")
+    check_matrices(hidden, w_in, w_out, b_in, b_out, activation, interleaved)
+
+
+def check_matrices(
+    hidden: int,
+    w_in: Tensor | QuantizedWeights,
+    w_out: Tensor | QuantizedWeights,
+    b_in: Tensor | None,
+    b_out: Tensor | None,
+    activation: Activation | RowFunction,
+    interleaved: bool,
+) -> None:
+    w_out_shape = w_out.shape
     if len(w_out_shape) != 3 or w_out_shape[1] != hidden:
         raise ValueError(f"w_out must be [E, H, I] with H={hidden} as in x, but is {list(w_out_shape)}")
     num_experts, _, intermediate = w_out_shape

@@ -11,12 +11,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from moecore import fused
 from moecore.activations import Activation, RowFunction
 from moecore.expert_bank import ExpertBank, ExpertList, SharedExpert, sum_by_token
 from moecore.functional import Backend
 from moecore.ledger.book import Ledger, in_reentrant_checkpoint
+from moecore.precision import accumulation_dtype
 from moecore.routing.options import RouterOptions
-from moecore.routing.protocol import Peers, Routing, from_tuple
+from moecore.routing.protocol import Loss, Peers, Routing, from_tuple
 from moecore.routing.router import Router
 from moecore.routing.score import CosineScorer
 from moecore.routing.tally import Tally, is_exporting
@@ -171,15 +173,14 @@ class MoE(nn.Module):
             mask = _flat_mask(mask, x)
             tokens = tokens.masked_fill(~mask.unsqueeze(1), 0)  # Padding may hold anything, NaN included.
 
-        routing = self._route(tokens, mask)
-        y = self._compute(tokens, routing, mask)
+        y, work_out_loss = self._run(tokens, mask)
 
-        if routing.loss is None:
+        if work_out_loss is None:
             y = y if flat else y.reshape(x.shape)
-            return (y, routing.weights.new_zeros(())) if return_loss else y
+            return (y, y.new_zeros((), dtype=accumulation_dtype(y.dtype))) if return_loss else y
         # Only training pools the loss of experts that are not sharded, so that one rank may evaluate alone.
         peers = self.pool if self.pool is not None and self.training else self.peers
-        loss = partial(routing.loss, peers, x.shape[-2] if x.dim() > 2 else None)
+        loss = partial(work_out_loss, peers, x.shape[-2] if x.dim() > 2 else None)
         if not return_loss:
             y = self._record(y, loss, x)
         y = y if flat else y.reshape(x.shape)
@@ -197,6 +198,21 @@ class MoE(nn.Module):
         while "base_layer" in bank._modules:
             bank = bank.base_layer
         return bank
+
+    def _run(self, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Loss | None]:
+        shared, tallies = self.shared, self.tallies
+        whole = (
+            fused.run(self.router, self.experts, shared, tokens, mask, tallies is not None) if tokens.is_cuda else None
+        )
+        if whole is None:
+            routing = self._route(tokens, mask)
+            return self._compute(tokens, routing, mask), routing.loss
+        if tallies is not None and whole.counts is not None:
+            tallies[0].add_counts(whole.counts, 0)
+            tallies[1].add_counts(whole.counts, 1)
+        if shared is None or whole.includes_shared:
+            return whole.y, whole.loss
+        return _plus_shared(whole.y, shared(tokens), mask), whole.loss
 
     def _route(self, tokens: Tensor, mask: Tensor | None) -> Routing:
         routing = self.router(tokens) if mask is None else self.router(tokens, mask)
@@ -219,8 +235,7 @@ class MoE(nn.Module):
             y = sum_by_token(y, rows, tokens.shape[0])
         if shared_expert is None:
             return y
-        shared = early[0] if early else shared_expert(tokens)
-        return y + (shared if mask is None else shared.masked_fill(~mask.unsqueeze(1), 0))
+        return _plus_shared(y, early[0] if early else shared_expert(tokens), mask)
 
     def _record(self, y: Tensor, loss: Callable[[], Tensor], x: Tensor) -> Tensor:
         """Enter the call that made ``y`` from ``x`` in the ledger, and return what the layer should."""
@@ -251,6 +266,10 @@ class MoE(nn.Module):
         for tally in self.tallies or ():
             if tally.counts.is_meta and isinstance(loaded, Tensor):  # assign=True takes a layer off the meta device.
                 tally.move(loaded.device)
+
+
+def _plus_shared(y: Tensor, shared: Tensor, mask: Tensor | None) -> Tensor:
+    return y + (shared if mask is None else shared.masked_fill(~mask.unsqueeze(1), 0))
 
 
 def _flat_mask(mask: Tensor, x: Tensor) -> Tensor:

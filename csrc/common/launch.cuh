@@ -6,8 +6,11 @@
 #include <atomic>
 #include <climits>
 #include <cstdint>
+#include <cstdlib>
 
 namespace moecore {
+
+inline int dev_option(const char* name) { const char* v = getenv(name); return v ? atoi(v) : 0; }
 
 struct Bfloat16 {};
 struct Float16 {};
@@ -31,6 +34,8 @@ class Launcher {
     check(cudaDeviceGetAttribute(&value, which, device_), "asking about the device");
     return value;
   }
+
+  bool is_bfloat16() const { return is_bfloat16_; }
 
   template <class Body>
   void with_element_type(Body body) const {

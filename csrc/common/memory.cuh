@@ -24,6 +24,21 @@ __device__ inline uint4 load_last_time(const Element* source) { return __ldcs(re
 
 __device__ inline void store_vector(Element* target, uint4 value) { __stwb(reinterpret_cast<uint4*>(target), value); }
 
+// Eight sums of a gradient, at `place` in a matrix.
+template <class T>
+__device__ inline void store_sums(const Gradient& out, int matrix, int64_t place, Floats sums) {
+  place += matrix * out.expert_stride;
+  if (out.is_float32) {
+    float* target = static_cast<float*>(out.data) + place;
+    if (out.adds) add_scaled(sums, load_floats(target), 1.0f);
+    store_floats(target, sums);
+  } else {
+    Element* target = static_cast<Element*>(out.data) + place;
+    if (out.adds) add_scaled(sums, unpack<T>(load_vector(target)), 1.0f);
+    store_vector(target, pack<T>(sums));
+  }
+}
+
 // For a kernel's result: it leaves L2 to the data still unread.
 __device__ inline void store_last_time(Element* target, uint4 value) {
   __stcs(reinterpret_cast<uint4*>(target), value);
@@ -54,7 +69,11 @@ __device__ inline void copy_async(uint32_t target, const Element* source, bool v
                : "memory");
 }
 
-// The same for data that streams past once. It displaces itself in L2, and not what would have to be written back.
+__device__ inline void copy_word_async(uint32_t target, const uint32_t* source, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(valid ? 4 : 0) : "memory");
+}
+
+// copy_async for data that streams past once. It displaces itself in L2, and not what would have to be written back.
 //
 // Where ptxas folds a uniform register into this copy's target, it encodes an illegal instruction. It can fold only
 // a term of a sum, so the swizzle's XOR is made the last step. `tile` is a multiple of 128.
@@ -83,8 +102,9 @@ __device__ inline void wait_for_copies() {
 // With eight to a row this is the tensor cores' and the copy engine's 128-byte swizzle.
 template <int kVectors>
 __device__ inline uint32_t swizzled(int row, int vector) {
-  static_assert(kVectors == 4 || kVectors % 8 == 0);
-  return (row * kVectors + (vector ^ (kVectors == 4 ? row / 2 % 4 : row % 8))) * 16;
+  static_assert(kVectors == 2 || kVectors == 4 || kVectors % 8 == 0);
+  constexpr int kInLine = kVectors < 8 ? kVectors : 8;
+  return (row * kVectors + (vector ^ row / (8 / kInLine) % kInLine)) * 16;
 }
 
 }  // namespace moecore

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "common/launch.cuh"
 
@@ -13,6 +14,11 @@ using Element = uint16_t;
 template <class Int>
 __host__ __device__ constexpr Int ceil_div(Int a, int b) {
   return (a + b - 1) / b;
+}
+
+template <class Int>
+__host__ __device__ constexpr Int round_up(Int a, int b) {
+  return ceil_div(a, b) * b;
 }
 
 enum class Function : int { kIdentity, kSilu, kGelu, kRelu, kRelu2 };
@@ -48,6 +54,15 @@ struct Activation {
     return column_tile * kTileColumns + column;
   }
 };
+
+// Calls body with the activation's kind as a constant, for kernels with no branches or registers for the other kinds.
+template <class Body>
+void with_kind(const Activation& activation, Body body) {
+  using Kind = ActivationKind;
+  if (activation.kind() == Kind::kSwiglu) return body(std::integral_constant<Kind, Kind::kSwiglu>{});
+  if (activation.kind() == Kind::kGated) return body(std::integral_constant<Kind, Kind::kGated>{});
+  body(std::integral_constant<Kind, Kind::kUngated>{});
+}
 
 struct ExpertIds {
   const void* data;
@@ -105,8 +120,52 @@ struct Weights {
   bool k_major;
 };
 
+// The routed experts' and then the shared experts', which lie elsewhere.
+template <class Part>
+struct ByExpert {
+  Part parts[2];
+  int first_shared = INT_MAX;
+
+  __host__ __device__ bool is_shared(int expert) const { return expert >= first_shared; }
+  __host__ __device__ int index_of(int expert) const { return is_shared(expert) ? expert - first_shared : expert; }
+  __host__ __device__ const Part& of(int expert) const { return parts[is_shared(expert)]; }
+  int count(int part, int experts) const { return part ? experts - first_shared : is_shared(experts) ? first_shared : experts; }
+};
+
+// After kPlain, in the order of FORMATS in moecore/weights/quantized.py.
+enum class Format : int { kPlain, kFp8, kMxfp4, kNvfp4, kInt4, kNf4 };
+
+enum class ScaleType : int { kOther, kBfloat16, kFloat16 };
+
+// Scales or zero points. One word holds those of a row for 64 columns at least.
+struct Plane {
+  const uint32_t* words;
+  int64_t expert_stride;
+  int stride, row_shift, column_shift, word_shift;
+
+  __device__ int index(int row, int column) const { return (column >> word_shift) * stride + (row >> row_shift); }
+
+  __device__ const uint32_t* at(int expert, int row, int column) const {
+    return words + expert * expert_stride + index(row, column);
+  }
+};
+
+// How quantised weights are decoded. Their rows are whole, and padded to 32 columns.
+struct Packing {
+  Format format;
+  ScaleType scale_type;
+  Plane scales, extra;
+};
+
+// Further columns for a product to sum over: sorted rows of `rank` columns, times b, which lies as the weights do.
+struct Adapter {
+  const Element* rows;
+  int rank;
+  Weights b;
+};
+
 enum class Epilogue : int {
-  kStore,       // out = product + bias, from rows that are already sorted
+  kStore,       // out = product + bias
   kActivate,    // z = product + bias, out = activation(z), from gathered rows
   kActivateVjp  // the product of gathered rows is the gradient of activation(z), before the routing weight
 };
@@ -118,7 +177,10 @@ struct RowGemm {
   int n, k;  // out is [rows, n]; z and dz are twice as wide when gated
   const Element* a;
   int64_t a_stride;
-  Weights b;
+  bool gathers;  // a has a row for each token, not for each slot
+  ByExpert<Weights> b;
+  Packing packing;
+  Adapter adapter;
   const Element* bias;
   Activation activation;
   Element *out, *z, *dz;  // kActivateVjp's out is the weighted activation
@@ -127,7 +189,14 @@ struct RowGemm {
   bool plan_is_settled;   // the kernel before this one did not write the plan
   ExpertIds few_ids;      // where it did, and the slots are no more than a warp has lanes
 
-  __host__ __device__ bool gathers() const { return epilogue != Epilogue::kStore; }
+  // kStore's options. Hopper's plain product has only the first.
+  bool adds;                  // to what out holds
+  bool out_shares_exponents;  // see common/shared_exponent.cuh
+  float scale = 1.0f;
+  Element* weighted_out;  // out times the routing weights
+
+  __device__ const Row* tokens() const { return gathers ? plan.rows : nullptr; }
+  __host__ __device__ bool k_major() const { return b.parts[0].k_major; }
   __host__ __device__ bool makes_gate_and_up() const { return epilogue == Epilogue::kActivate && activation.gated; }
   __host__ __device__ int z_width() const { return activation.inputs_for(n); }
   __host__ __device__ int b_width() const { return makes_gate_and_up() ? 2 * n : n; }
@@ -139,23 +208,59 @@ struct RowGemm {
   }
 };
 
-// With too few blocks to fill the GPU, each expert's rows are summed in several shares, and those added up after.
-struct Shares {
-  int count;
-  float* sums;  // [experts * count] dense results, where the count is above one
+constexpr int kFp8Group = 128;
+
+// Rows of FP8, in the order of packed weights' columns, padded with zeros to whole groups. Each group has a scale.
+struct Fp8Rows {
+  uint8_t* codes;
+  float* scales;
+  int groups;
 };
 
-// out[expert] = by_token[its tokens]^T by_row[its rows], an m by n matrix that is stored either way round.
+// Both projections on FP8 weights, with their rows rounded to FP8 too.
+struct Fp8Experts {
+  RowGemm up, down;
+  int tokens;
+  Fp8Rows x, activations;
+
+  // A scale must hold for a whole row of weights, or else for 64 of a tile's columns over a whole group.
+  static bool takes(const RowGemm& problem) {
+    const Plane& scales = problem.packing.scales;
+    const bool is_aligned = !(problem.makes_gate_and_up() && problem.activation.has_halves()) || problem.n % 64 == 0;
+    return problem.packing.format == Format::kFp8 &&
+           (scales_whole_rows(problem) || (scales.row_shift >= 6 && scales.column_shift >= 7 && is_aligned));
+  }
+
+  __host__ __device__ static bool scales_whole_rows(const RowGemm& problem) {
+    return (problem.k - 1) >> problem.packing.scales.column_shift == 0;
+  }
+};
+
+// Rows that a gradient sums over: each slot's own, or its token's.
+struct Summed {
+  const Element* data;
+  int64_t stride;
+  int width;
+  bool by_token;
+};
+
+// A matrix for each expert, whose lines are `stride` apart.
+struct Gradient {
+  void* data;
+  int64_t expert_stride, stride;
+  bool is_float32, adds;
+};
+
+using Gradients = ByExpert<Gradient>;
+
+// out[expert] = left[its rows]^T right[its rows], stored either way round.
 struct WeightGemm {
   Plan plan;
-  int m, n;
-  const Element *by_token, *by_row;
-  int64_t by_token_stride;
-  Element* out;
-  int64_t expert_stride, stride;
+  Summed left, right;
+  Gradients out;
   bool transposed;
+  int shares = 1;  // With more, each expert's rows are cut up, and out has a matrix for each share.
   int* work_counter;
-  Shares shares;  // their sums are the same way round as out
 };
 
 struct Sort {
@@ -174,26 +279,28 @@ struct Combine {
   int tokens, top_k, width;
   const Element* rows;
   Element* out;
-  bool weighted;
+  bool weighted, rows_share_exponents;
 };
 
 // out[expert] = the sum of its rows; with by_token, of its tokens' rows times their routing weights.
 struct BiasGradient {
   Plan plan;
-  int width;
-  const Element* source;
-  int64_t stride;
-  bool by_token;
-  Element* out;
-  Shares shares;
+  Summed source;
+  Gradient out;
+  int shares;
 };
 
-// out[expert] = the sum of its shares, each a matrix of `lines` by `length`.
+// With too few blocks to fill the GPU, each expert's rows are summed in several shares, and those added up after.
 struct SumOfShares {
-  Shares shares;
+  int shares;
+  float* sums;  // a dense matrix of `lines` by `length` for each share
   int experts, lines, length;
-  Element* out;
-  int64_t expert_stride, stride;
+  Gradients out;
+
+  // Where the kernel before this one writes.
+  Gradients first_target() const {
+    return shares > 1 ? Gradients{{Gradient{sums, int64_t(lines) * length, length, true}}} : out;
+  }
 };
 
 // out[slot] = the sum of its dots, plus dy[token] . bias[expert].
@@ -208,7 +315,7 @@ struct RoutingGradient {
 
 constexpr int kMaxExperts = 4096;
 constexpr int kMaxSortBlocks = 128;
-constexpr int kWorkCounters = 4;
+constexpr int kWorkCounters = 8;
 constexpr int kBiasColumns = 64, kBiasBlocksPerMultiprocessor = 4;
 
 void run(Launcher& launcher, const Sort& problem);
@@ -217,21 +324,28 @@ void run(Launcher& launcher, const BiasGradient& problem);
 void run(Launcher& launcher, const RoutingGradient& problem);
 void run(Launcher& launcher, const SumOfShares& problem);
 
+// A weight gradient also runs the combine `beside`, which is unweighted and may have no tokens.
 namespace sm80 {
-constexpr int kTileRows = 128, kTileColumns = 128;
+constexpr int kTileRows = 128;
 constexpr int kDecodeTileRows = 32, kDecodeTileColumns = 64;
-void run(Launcher& launcher, const RowGemm& problem);
-void run_decode(Launcher& launcher, const RowGemm& problem);
-void run(Launcher& launcher, const WeightGemm& problem);
+int run(Launcher& launcher, const RowGemm& problem);
+int run_decode(Launcher& launcher, const RowGemm& problem);
+int run_thin(Launcher& launcher, const RowGemm& problem);
+int run_packed(Launcher& launcher, const RowGemm& problem);
+int run_packed_decode(Launcher& launcher, const RowGemm& problem);
+void run(Launcher& launcher, const WeightGemm& problem, const Combine& beside);
+void run_thin(Launcher& launcher, const WeightGemm& problem);
 }  // namespace sm80
 
 namespace sm90 {
 constexpr int kTileRows = 128, kTileColumns = 256;
-void run_store(Launcher& launcher, const RowGemm& problem);
+int run(Launcher& launcher, const RowGemm& problem);
 void run_activate(Launcher& launcher, const RowGemm& problem);
 void run_activate_vjp(Launcher& launcher, const RowGemm& problem);
-// Also runs the combine, unweighted and of any number of tokens, beside the product where that pays.
+int run_packed(Launcher& launcher, const RowGemm& problem);
+int run_packed_decode(Launcher& launcher, const RowGemm& problem);
 void run(Launcher& launcher, const WeightGemm& problem, const Combine& beside);
+void run(Launcher& launcher, const Fp8Experts& problem);
 }  // namespace sm90
 
 }  // namespace moecore

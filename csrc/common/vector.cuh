@@ -75,6 +75,18 @@ __device__ inline void interleave(uint4& first, uint4& second) {
   second = {low_halves(a.z, b.z), high_halves(a.z, b.z), low_halves(a.w, b.w), high_halves(a.w, b.w)};
 }
 
+// The same value, of which the compiler knows nothing more. It cannot work it out again in every step of a loop, nor
+// move what follows from it out of a loop that rarely needs it.
+template <class Value>
+__device__ inline Value opaque(Value value) {
+  if constexpr (std::is_pointer_v<Value>) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 __device__ inline int lane_index() { return threadIdx.x % 32; }
 
 // The sum over each aligned group of kLanes lanes, or over its lanes that are kApart apart, in all of them.

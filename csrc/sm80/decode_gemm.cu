@@ -7,7 +7,7 @@ namespace moecore::sm80 {
 template <int kStages>
 using DecodeShape = Shape<kDecodeTileRows, kDecodeTileColumns, 64, 1, 4, kStages>;
 
-void run_decode(Launcher& launcher, const RowGemm& problem) {
+int run_decode(Launcher& launcher, const RowGemm& problem) {
   const char* name = "a decode product";
   const int64_t blocks = int64_t(problem.plan.max_tiles) * ceil_div(problem.b_width(), kDecodeTileColumns);
   if (blocks > 2 * launcher.attribute(cudaDevAttrMultiProcessorCount)) {
@@ -16,11 +16,9 @@ void run_decode(Launcher& launcher, const RowGemm& problem) {
   // With too few blocks to put three on each multiprocessor, each must keep more in flight. And a short read should
   // not pay for writing back what L2 held before; over a long one, sparing that costs more than it saves.
   const int64_t bytes = blocks * kDecodeTileColumns * problem.k * sizeof(Element);
-  if (bytes <= 2 * int64_t(launcher.attribute(cudaDevAttrL2CacheSize))) {
-    launch_row_gemm<DecodeShape<8>, true>(launcher, name, problem);
-  } else {
-    launch_row_gemm<DecodeShape<8>>(launcher, name, problem);
-  }
+  const bool streams = bytes <= 2 * int64_t(launcher.attribute(cudaDevAttrL2CacheSize));
+  return streams ? launch_row_gemm<DecodeShape<8>, true>(launcher, name, problem)
+                 : launch_row_gemm<DecodeShape<8>>(launcher, name, problem);
 }
 
 }  // namespace moecore::sm80

@@ -5,8 +5,6 @@
 
 namespace moecore::sm80 {
 
-constexpr int kSmallestSharedMemory = 99 * 1024;  // sm_86, sm_89 and sm_120
-
 template <int kRowsOfTile, int kColumnsOfTile, int kDepthOfStep, int kWarpsDown, int kWarpsAcross, int kStagesInRing>
 struct Shape {
   static constexpr int kM = kRowsOfTile, kN = kColumnsOfTile, kK = kDepthOfStep, kStages = kStagesInRing;
@@ -14,15 +12,30 @@ struct Shape {
   static constexpr int kWarpM = kM / kWarpsDown, kWarpN = kN / kWarpsAcross;
   static constexpr int kABytes = 2 * kM * kK, kStageBytes = kABytes + 2 * kN * kK;
   static constexpr int kResultStride = kN + 8;  // the padding spreads the accumulators' rows over the banks
-  static constexpr int kRingBytes = kStages * kStageBytes, kResultBytes = 4 * kM * kResultStride;
-  static constexpr int kSharedBytes = kRingBytes > kResultBytes ? kRingBytes : kResultBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes;
+  // The finished tile passes through the ring, in halves where it does not fit.
+  static constexpr int kResultRows = 4 * kM * kResultStride <= kSharedBytes ? kM : kM / 2;
+  static_assert(4 * kResultRows * kResultStride <= kSharedBytes && kResultRows % kWarpM == 0);
+  static constexpr int kBlocksAtOnce = kWarpM * kWarpN * kThreads > 64 * 64 * 128 ? 1 : 2;  // by their registers
   static_assert(kWarpM % 16 == 0 && kWarpN % 16 == 0 && kK % 32 == 0);
 
   __device__ static int warp_row() { return threadIdx.x / 32 / kWarpsAcross * kWarpM; }
   __device__ static int warp_column() { return threadIdx.x / 32 % kWarpsAcross * kWarpN; }
 };
 
-using LargeShape = Shape<kTileRows, kTileColumns, 32, 2, 2, 4>;
+// For an adapter's products, whose time is that of reading the wide operand.
+using ThinShape = Shape<kTileRows, 32, 64, 4, 1, 3>;
+constexpr int kMostThinColumns = 2 * ThinShape::kN;
+
+// For experts with many rows: the largest tile of which a multiprocessor holds eight warps.
+template <class Body>
+auto with_large_shape(Launcher& launcher, Body body) {
+  using Wide = Shape<kTileRows, 256, 64, 2, 4, 3>;   // sm_80, sm_90 and sm_100
+  using Small = Shape<kTileRows, 128, 32, 2, 2, 3>;  // sm_86, sm_89 and sm_120
+  if (dev_option("MOECORE_DEV_SM80") == 2) return body(Small{});
+  if (dev_option("MOECORE_DEV_SM80") == 3) return body(Shape<kTileRows, 128, 64, 2, 2, 3>{});
+  return launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= Wide::kSharedBytes ? body(Wide{}) : body(Small{});
+}
 
 // How a block's threads share the copy of a kRows by kColumns tile: each has one column in kPasses rows.
 template <int kThreads, int kRows, int kColumns>
@@ -36,18 +49,25 @@ struct TileCopy {
   __device__ static uint32_t offset(int pass) { return swizzled<kVectors>(row(pass), threadIdx.x % kVectors); }
 };
 
-// Loads four 8x8 matrices. This lane names the one at `outer` (a row of A or a column of B) and `depth`.
-template <bool kKMajor, int kOuter, int kDepth>
-__device__ inline void load_matrices(uint32_t (&fragment)[4], uint32_t tile, int outer, int depth) {
-  if constexpr (kKMajor) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-                 : "r"(tile + swizzled<kDepth / kVector>(outer + threadIdx.x % 8, depth / kVector)));
-  } else {
+// Four 8x8 matrices, of which each lane names one row.
+template <bool kTransposes>
+__device__ inline void load_matrices(uint32_t (&fragment)[4], uint32_t row) {
+  if constexpr (kTransposes) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-                 : "r"(tile + swizzled<kOuter / kVector>(depth + threadIdx.x % 8, outer / kVector)));
+                 : "r"(row));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                 : "r"(row));
   }
+}
+
+// This lane names the matrix at `outer` (a row of A or a column of B) and `depth`.
+template <bool kKMajor, int kOuter, int kDepth>
+__device__ inline void load_matrices(uint32_t (&fragment)[4], uint32_t tile, int outer, int depth) {
+  load_matrices<!kKMajor>(fragment, tile + (kKMajor ? swizzled<kDepth / kVector>(outer + threadIdx.x % 8, depth / kVector)
+                                                    : swizzled<kOuter / kVector>(depth + threadIdx.x % 8, outer / kVector)));
 }
 
 #define MOECORE_MMA(type)                                                    \
@@ -57,7 +77,7 @@ __device__ inline void load_matrices(uint32_t (&fragment)[4], uint32_t tile, int
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
 
 template <class T>
-__device__ inline void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
+__device__ inline void mma(float* sum, const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
   if constexpr (kIsBfloat16<T>) {
     MOECORE_MMA("bf16");
   } else {
@@ -85,7 +105,7 @@ struct Fragments {
   }
 };
 
-// The finished tile, as float32 in shared memory.
+// Rows of the finished tile, as float32 in shared memory.
 template <class S>
 struct Result {
   const float* values;
@@ -93,9 +113,19 @@ struct Result {
   __device__ Floats at(int row, int column) const { return load_floats(values + row * S::kResultStride + column); }
 };
 
+template <class S, class Request>
+__device__ __forceinline__ void request_first_steps(unsigned char* shared, int steps, Request request) {
+#pragma unroll 1
+  for (int step = 0; step < S::kStages - 1; ++step) {
+    if (step < steps) request(shared_address(shared) + step * S::kStageBytes, step);
+    commit_copies();
+  }
+}
+
 // The caller has requested the first kStages - 1 steps, a group of copies each. request(stage, step) asks for another.
-template <class T, class S, bool kAKMajor, bool kBKMajor, class Request>
-__device__ __forceinline__ Result<S> multiply(unsigned char* shared, int steps, Request request) {
+// finish(result, top) gets S::kResultRows rows at a time, from row `top` of the tile.
+template <class T, class S, bool kAKMajor, bool kBKMajor, class Request, class Finish>
+__device__ __forceinline__ void multiply(unsigned char* shared, int steps, Request request, Finish finish) {
   constexpr int kSlices = S::kK / 16;
   const uint32_t ring = shared_address(shared);
   float sums[S::kWarpM / 16][S::kWarpN / 8][4] = {};
@@ -130,20 +160,25 @@ __device__ __forceinline__ Result<S> multiply(unsigned char* shared, int steps, 
     }
   }
 
-  __syncthreads();
   float* result = reinterpret_cast<float*>(shared);
-  float* corner =
-      result + (S::warp_row() + lane_index() / 4) * S::kResultStride + S::warp_column() + lane_index() % 4 * 2;
+  float* corner = result + (S::warp_row() % S::kResultRows + lane_index() / 4) * S::kResultStride + S::warp_column() +
+                  lane_index() % 4 * 2;
+#pragma unroll 1
+  for (int top = 0; top < S::kM; top += S::kResultRows) {
+    __syncthreads();
+    if (S::kResultRows == S::kM || S::warp_row() / S::kResultRows * S::kResultRows == top) {
 #pragma unroll
-  for (int m = 0; m < S::kWarpM / 8; ++m) {
+      for (int m = 0; m < S::kWarpM / 8; ++m) {
 #pragma unroll
-    for (int n = 0; n < S::kWarpN / 8; ++n) {
-      const float* pair = sums[m / 2][n] + m % 2 * 2;
-      *reinterpret_cast<float2*>(corner + 8 * m * S::kResultStride + 8 * n) = {pair[0], pair[1]};
+        for (int n = 0; n < S::kWarpN / 8; ++n) {
+          const float* pair = sums[m / 2][n] + m % 2 * 2;
+          *reinterpret_cast<float2*>(corner + 8 * m * S::kResultStride + 8 * n) = {pair[0], pair[1]};
+        }
+      }
     }
+    __syncthreads();
+    finish(Result<S>{result}, top);
   }
-  __syncthreads();
-  return {result};
 }
 
 struct TilePlace {

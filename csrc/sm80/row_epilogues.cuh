@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/activation.cuh"
+#include "common/shared_exponent.cuh"
 #include "sm80/mainloop.cuh"
 
 namespace moecore::sm80 {
@@ -13,20 +14,63 @@ struct RowEpilogue {
   int column_tile;
   Result<S> result;
 
-  __device__ void store_or_activate() const {
-    using Share = TileCopy<S::kThreads, S::kM, S::kN>;
+  __device__ __forceinline__ void run() const {
+    if (problem.epilogue == Epilogue::kStore) {
+      store_product();
+    } else if (problem.epilogue == Epilogue::kActivateVjp) {
+      activate_vjp();
+    } else {
+      activate();
+    }
+  }
+
+  __device__ __forceinline__ void activate() const { problem.activation.gated ? activate_gated() : activate_ungated(); }
+
+  // Before the product, so that the activation's gradient does not wait for memory.
+  __device__ void prefetch() const {
+    if (problem.epilogue != Epilogue::kActivateVjp) return;
+    const int lines = problem.activation.inputs_for(S::kN) / 64;
+    for (int i = threadIdx.x; i < tile.rows * lines; i += S::kThreads) {
+      const int column = problem.activation.gated
+                             ? problem.activation.input_column<2 * S::kN>(column_tile, i % lines * 64, problem.n)
+                             : column_tile * S::kN + i % lines * 64;
+      prefetch_to_l2(problem.z + int64_t(tile.first_row + i / lines) * problem.z_width() + column,
+                     column < problem.z_width());
+    }
+  }
+
+  __device__ void store_product() const {
+    using Share = TileCopy<S::kThreads, S::kThreads, S::kN>;
+    const int column = column_tile * S::kN + Share::column();
+    if (column >= problem.n) return;
+    const Floats bias = bias_at(column);
+#pragma unroll 2
+    for (int row = Share::row(0); row < tile.rows; row += Share::kRowsPerPass) {
+      const int64_t place = int64_t(tile.first_row + row) * problem.n + column;
+      Floats values = bias;
+      add_scaled(values, result.at(row, Share::column()), problem.scale);
+      if (problem.adds) add_scaled(values, unpack<T>(load_vector(problem.out + place)), 1.0f);
+      store_vector(problem.out + place, problem.out_shares_exponents ? pack_with_shared_exponent(values) : pack<T>(values));
+      if (problem.weighted_out) {
+        Floats weighted{};
+        add_scaled(weighted, values, problem.plan.rows[tile.first_row + row].weight);
+        store_vector(problem.weighted_out + place, pack<T>(weighted));
+      }
+    }
+  }
+
+  __device__ void activate_ungated() const {
+    using Share = TileCopy<S::kThreads, S::kThreads, S::kN>;
     const int column = column_tile * S::kN + Share::column();
     if (column >= problem.n) return;
     const Floats bias = bias_at(column);
 #pragma unroll 1
     for (int row = Share::row(0); row < tile.rows; row += Share::kRowsPerPass) {
       Floats values = preactivation(row, Share::column(), column, bias);
-      if (problem.epilogue == Epilogue::kActivate) {
-        with_function<T>(problem.activation, [&](auto function) {
+      with_function<T>(problem.activation, [&](auto function) {
 #pragma unroll
-          for (int i = 0; i < kVector; ++i) values[i] = function(values[i]).value;
-        });
-      }
+        for (int i = 0; i < kVector; ++i) values[i] = function(values[i]).value;
+      });
       store(row, column, values);
     }
   }
@@ -57,7 +101,7 @@ struct RowEpilogue {
   }
 
   __device__ void activate_vjp() const {
-    using Share = TileCopy<S::kThreads, S::kM, S::kN>;
+    using Share = TileCopy<S::kThreads, S::kThreads, S::kN>;
     const int column = column_tile * S::kN + Share::column();
     const auto exists = [&](int pass) { return Share::row(pass) < tile.rows && column < problem.n; };
     Preactivation next{};

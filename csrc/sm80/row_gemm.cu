@@ -3,8 +3,14 @@
 
 namespace moecore::sm80 {
 
-void run(Launcher& launcher, const RowGemm& problem) {
-  launch_row_gemm<LargeShape>(launcher, "an sm80 product", problem);
+int run(Launcher& launcher, const RowGemm& problem) {
+  return with_large_shape(
+      launcher, [&](auto shape) { return launch_row_gemm<decltype(shape)>(launcher, "an sm80 product", problem); });
+}
+
+int run_thin(Launcher& launcher, const RowGemm& problem) {
+  if (problem.n > kMostThinColumns) return run(launcher, problem);
+  return launch_row_gemm<ThinShape, false, true>(launcher, "an adapter's product", problem);
 }
 
 }  // namespace moecore::sm80

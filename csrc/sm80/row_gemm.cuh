@@ -1,136 +1,108 @@
 // A block multiplies one tile of an expert's rows by one tile of its matrix.
 #pragma once
 
-#include "sm80/mainloop.cuh"
+#include "sm80/operands.cuh"
 #include "sm80/row_epilogues.cuh"
 
 namespace moecore::sm80 {
 
-template <bool kStreams>
-__device__ inline void request_vector(uint32_t tile, uint32_t offset, const Element* source, bool valid) {
-  kStreams ? stream_async(tile, offset, source, valid) : copy_async(tile + offset, source, valid);
-}
-
-// An operand whose rows lie anywhere and run along k. Rows that do not exist are not copied: what they would
-// have made is never stored.
-template <class S, int kRows, bool kStreams = false>
-struct KMajorOperand {
-  using Copy = TileCopy<S::kThreads, kRows, S::kK>;
-  const Element* rows[Copy::kPasses];
-
-  template <class RowPointer>
-  __device__ explicit KMajorOperand(RowPointer pointer_to_row) {
-#pragma unroll
-    for (int pass = 0; pass < Copy::kPasses; ++pass) rows[pass] = pointer_to_row(Copy::row(pass));
-  }
-
-  __device__ void request(uint32_t tile, int step, int k) const {
-    const int column = step * S::kK + Copy::column();
-#pragma unroll
-    for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      if (!rows[pass]) continue;
-      request_vector<kStreams>(tile, Copy::offset(pass), rows[pass] + (column < k ? column : 0), column < k);
-    }
-  }
-};
-
-template <class S, bool kStreams>
-struct NMajorOperand {
-  using Copy = TileCopy<S::kThreads, S::kK, S::kN>;
-  const Element* top;
-  int64_t stride;
-
-  __device__ void request(uint32_t tile, int step, int k) const {
-    if (!top) return;
-#pragma unroll
-    for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      const int row = step * S::kK + Copy::row(pass);
-      request_vector<kStreams>(tile, Copy::offset(pass), top + (row < k ? row : 0) * stride, row < k);
-    }
-  }
-};
-
 template <class S, bool kKMajor, bool kStreams>
-__device__ inline auto weights_operand(const RowGemm& problem, int expert, int column_tile) {
-  const Element* matrix = problem.b.data + expert * problem.b.expert_stride;
-  const auto pointer_to_column = [&](int tile_column) {
-    const int column = problem.b_column<S::kN>(column_tile, tile_column);
-    return column < problem.b_width() ? matrix + column * (kKMajor ? problem.b.stride : 1) : nullptr;
-  };
+__device__ inline auto weights_operand(const RowGemm& problem, const Weights& b, int k, int index, int column_tile) {
+  const Element* matrix = b.data + index * b.expert_stride;
   if constexpr (kKMajor) {
-    return KMajorOperand<S, S::kN, kStreams>(pointer_to_column);
+    // A column past the edge repeats the last one. What it makes is never stored.
+    return KMajorOperand<S, S::kN, kStreams>(matrix, b.stride, k, S::kN, [&](int column) {
+      return min(problem.b_column<S::kN>(column_tile, column), problem.b_width() - 1);
+    });
   } else {
     using Operand = NMajorOperand<S, kStreams>;
-    return Operand{pointer_to_column(Operand::Copy::column()), problem.b.stride};
+    const int column = problem.b_column<S::kN>(column_tile, Operand::Copy::column());
+    return Operand(matrix + column, b.stride, column < problem.b_width() ? k : 0);
   }
 }
 
-// With so few slots an expert has one tile at most, and the tiles come in the experts' order. -1 past the last.
-__device__ inline int expert_of_tile(const ExpertIds& few_ids, int tile) {
-  const int own = few_ids.of_slot(lane_index());
-  int expert = -1;
-  for (int i = 0; i <= tile && expert < INT_MAX; ++i)
-    expert = __reduce_min_sync(kWholeWarp, own > expert ? own : INT_MAX);
-  return expert < INT_MAX ? expert : -1;
-}
+// The weights do not depend on the kernel before, so where a tile's expert is known they stream while that one runs.
+struct EarlyTile {
+  bool is_early;
+  int expert, rows;  // -1 past the last tile
 
-template <class T, class S, bool kBKMajor, bool kStreamsB>
-__global__ void __launch_bounds__(S::kThreads, 2) row_gemm_kernel(const __grid_constant__ RowGemm problem) {
+  __device__ EarlyTile(const RowGemm& problem, int tile) : is_early(problem.plan_is_settled || problem.few_ids.data) {
+    if (!is_early) wait_for_previous_kernel();
+    if (!problem.few_ids.data) {
+      expert = problem.plan.tiles[tile].expert, rows = problem.plan.tiles[tile].rows;
+      return;
+    }
+    // With so few slots an expert has one tile at most, and the tiles come in the experts' order.
+    const int own = problem.few_ids.of_slot(lane_index());
+    expert = -1;
+    for (int i = 0; i <= tile && expert < INT_MAX; ++i)
+      expert = __reduce_min_sync(kWholeWarp, own > expert ? own : INT_MAX);
+    rows = __popc(__ballot_sync(kWholeWarp, own == expert));
+    if (expert == INT_MAX) expert = -1;
+  }
+
+  __device__ void wait() const {
+    if (is_early) wait_for_previous_kernel();
+  }
+};
+
+// kIsThin leaves out all but storing the product.
+template <class T, class S, bool kBKMajor, bool kStreamsB, bool kIsThin>
+__global__ void __launch_bounds__(S::kThreads, S::kBlocksAtOnce)
+    row_gemm_kernel(const __grid_constant__ RowGemm problem) {
   extern __shared__ __align__(128) unsigned char shared[];
   const TilePlace place = place_in_bands(blockIdx.x, problem.plan.max_tiles, ceil_div(problem.b_width(), S::kN));
   const uint32_t ring = shared_address(shared);
 
-  // The weights do not depend on the kernel before, so where the expert is known they stream while that one runs.
-  const bool starts_early = problem.plan_is_settled || problem.few_ids.data;
-  if (!starts_early) wait_for_previous_kernel();
-  const int expert =
-      problem.few_ids.data ? expert_of_tile(problem.few_ids, place.down) : problem.plan.tiles[place.down].expert;
-  const int steps = expert < 0 ? 0 : ceil_div(problem.k, S::kK);
-  const auto b = weights_operand<S, kBKMajor, kStreamsB>(problem, expert, place.across);
+  const EarlyTile early(problem, place.down);
+  const int expert = early.expert, own_steps = expert < 0 ? 0 : ceil_div(problem.k, S::kK);
+  const auto b =
+      weights_operand<S, kBKMajor, kStreamsB>(problem, problem.b.of(expert), problem.k, problem.b.index_of(expert), place.across);
 #pragma unroll 1
-  for (int step = 0; step < min(steps, S::kStages - 1); ++step) {
-    b.request(ring + step * S::kStageBytes + S::kABytes, step, problem.k);
+  for (int step = 0; step < min(own_steps, S::kStages - 1); ++step) {
+    b.request(ring + step * S::kStageBytes + S::kABytes, step);
   }
-  if (starts_early) wait_for_previous_kernel();
-  if (steps == 0) return;
+  early.wait();
+  if (expert < 0) return;
 
   const RowTile tile = problem.plan.tiles[place.down];
-  const KMajorOperand<S, S::kM> a([&](int row) -> const Element* {
-    if (row >= tile.rows) return nullptr;
-    row += tile.first_row;
-    return problem.a + (problem.gathers() ? problem.plan.rows[row].token : row) * problem.a_stride;
+  const auto a = rows_operand<S, S::kM>(problem.a, problem.a_stride, problem.k, tile, problem.tokens());
+  const Adapter& adapter = problem.adapter;
+  const int steps = own_steps + (kIsThin ? 0 : ceil_div(adapter.rank, S::kK));
+  const auto request_adapter = [&](uint32_t stage, int step) {
+    const RowTile own{expert, opaque(tile.first_row), opaque(tile.rows)};
+    rows_operand<S, S::kM>(adapter.rows, adapter.rank, adapter.rank, own, nullptr).request(stage, step);
+    weights_operand<S, kBKMajor, false>(problem, adapter.b, adapter.rank, opaque(expert), opaque(place.across))
+        .request(stage + S::kABytes, step);
+  };
+  request_first_steps<S>(shared, steps, [&](uint32_t stage, int step) {
+    step < own_steps ? a.request(stage, step) : request_adapter(stage, step - own_steps);
   });
-#pragma unroll 1
-  for (int step = 0; step < S::kStages - 1; ++step) {
-    if (step < steps) a.request(ring + step * S::kStageBytes, step, problem.k);
-    commit_copies();
-  }
-  const Result<S> result = multiply<T, S, true, kBKMajor>(shared, steps, [&](uint32_t stage, int step) {
-    b.request(stage + S::kABytes, step, problem.k);
-    a.request(stage, step, problem.k);
-  });
+  if (!kIsThin) RowEpilogue<T, S>{problem, tile, place.across}.prefetch();
 
-  const RowEpilogue<T, S> epilogue{problem, tile, place.across, result};
-  if (problem.epilogue == Epilogue::kActivateVjp) {
-    epilogue.activate_vjp();
-  } else if (problem.makes_gate_and_up()) {
-    epilogue.activate_gated();
-  } else {
-    epilogue.store_or_activate();
-  }
+  const auto request = [&](uint32_t stage, int step) {
+    if (!kIsThin && step >= own_steps) return request_adapter(stage, step - own_steps);
+    b.request(stage + S::kABytes, step);
+    a.request(stage, step);
+  };
+  multiply<T, S, true, kBKMajor>(shared, steps, request, [&](Result<S> result, int top) {
+    const RowTile part{expert, tile.first_row + top, min(S::kResultRows, tile.rows - top)};
+    const RowEpilogue<T, S> epilogue{problem, part, place.across, result};
+    kIsThin ? epilogue.store_product() : epilogue.run();
+  });
 }
 
-template <class S, bool kStreamsB = false>
-void launch_row_gemm(Launcher& launcher, const char* name, const RowGemm& problem) {
-  static_assert(S::kSharedBytes <= kSmallestSharedMemory);
+template <class S, bool kStreamsB = false, bool kIsThin = false>
+int launch_row_gemm(Launcher& launcher, const char* name, const RowGemm& problem) {
   const Grid grid{int64_t(problem.plan.max_tiles) * ceil_div(problem.b_width(), S::kN), S::kThreads, S::kSharedBytes};
   launcher.with_element_type([&](auto type) {
-    if (problem.b.k_major) {
-      launcher.launch<row_gemm_kernel<decltype(type), S, true, kStreamsB>>(name, grid, problem);
+    if (problem.k_major()) {
+      launcher.launch<row_gemm_kernel<decltype(type), S, true, kStreamsB, kIsThin>>(name, grid, problem);
     } else {
-      launcher.launch<row_gemm_kernel<decltype(type), S, false, kStreamsB>>(name, grid, problem);
+      launcher.launch<row_gemm_kernel<decltype(type), S, false, kStreamsB, kIsThin>>(name, grid, problem);
     }
   });
+  return S::kN;
 }
 
 }  // namespace moecore::sm80

@@ -41,8 +41,9 @@ class PanelCopy {
   uint32_t even_, odd_;
 };
 
-// The tokens are the tile's rows: a step takes the next 64 columns of each.
-__device__ inline void gather_rows(Shared& shared, const TokenRows& source) {
+// The tokens are the tile's rows: a step takes the next 64 columns of each. The copy engine alone fills the
+// `further_steps` after those.
+__device__ inline void gather_rows(Shared& shared, const TokenRows& source, int further_steps) {
   constexpr int kOwnRows = kTileRows / kGatherWarps, kCopies = kOwnRows / PanelCopy::kRows, kStepsAtOnce = 4;
   const int own_top = (warp_index() - kFirstGatherWarp) * kOwnRows;
   const PanelCopy copy(own_top);
@@ -82,6 +83,11 @@ __device__ inline void gather_rows(Shared& shared, const TokenRows& source) {
     for (; columns_left > 0; columns_left -= kDepth) {
       const int rows_below = copy.vector() * kVector < columns_left ? rows - copy.row(0) : 0;
       copy_steps(std::integral_constant<int, 1>{}, [&](int i) { return i * PanelCopy::kRows < rows_below; });
+    }
+#pragma unroll 1
+    for (int step = 0; step < further_steps; ++step, ++turn) {
+      shared.stage_ring.wait_until_empty(turn);
+      shared.stage_ring.full(turn).arrive();
     }
   }
 }

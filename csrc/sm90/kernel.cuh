@@ -1,4 +1,4 @@
-// The persistent kernel behind all six products. A Job says where the operands are, and an Epilogue what becomes
+// The persistent kernel behind the plain products. A Job says where the operands are, and an Epilogue what becomes
 // of the sums.
 #pragma once
 
@@ -17,7 +17,6 @@ __device__ inline void fetch_operands(Shared& shared, const Job& job) {
   for (Tile tile; (tile = tickets.next()).steps > 0;) {
     for (int step = 0; step < tile.steps; ++step, ++turn) {
       shared.stage_ring.wait_until_empty(turn);
-      shared.stage_ring.full(turn).arrive_expecting_bytes(Job::kGathers ? kBBytes : kABytes + kBBytes);
       job.fetch(shared, turn, tile, step);
     }
   }
@@ -29,7 +28,7 @@ struct Arguments {
   typename Epilogue::Outputs outputs;
 };
 
-template <class T, class Job, class Epilogue>
+template <class Math, class Job, class Epilogue>
 __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Arguments<Job, Epilogue> arguments) {
   const Job& job = arguments.job;
@@ -42,12 +41,12 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
     shared.ticket_ring.expect_arrivals(32, 1 + kGatherThreads + 32 * kMathWarps);
     shared.mailbox_ring.expect_arrivals(1, 1);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    prefetch_map(job.b_map);
+    prefetch_map(job.b_maps[0]);
   }
   __syncthreads();
   sync_cluster();
   wait_for_previous_kernel();
-  if constexpr (Job::kWeightGradient) combine_first<T>(shared, job.side);
+  if constexpr (Job::kWeightGradient) combine_first<typename Math::Type>(shared, job.side);
 
   constexpr int kFeedRegisters = 3 * kRegistersAtLaunch - 2 * Epilogue::kRegisters;
   // A block must outlive its peer's use of its shared memory, hence the closing syncs.
@@ -60,12 +59,12 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
     } else if constexpr (Job::kWeightGradient) {
       gather_summed(shared, job.gathered, job.schedule.plan.rows);
     } else if constexpr (Job::kGathers) {
-      gather_rows(shared, job.gathered);
+      gather_rows(shared, job.gathered, job.adapter_steps);
     }
     sync_cluster();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Epilogue::kRegisters));
-    MathWarp<T, Job, Epilogue>(shared, job, arguments.outputs, warp - kFirstMathWarp).run();
+    Math(shared, job, arguments.outputs, warp - kFirstMathWarp).run();
     sync_cluster();
   }
 }
@@ -77,10 +76,10 @@ inline int count_clusters(Launcher& launcher) {
   return std::max(1, launcher.attribute(cudaDevAttrMultiProcessorCount) / kClusterBlocks);
 }
 
-template <class T, class Epilogue, class Job>
+template <class T, class Epilogue, template <class, class, class> class Math = MathWarp, class Job>
 void launch_gemm(Launcher& launcher, const char* name, const Job& job) {
   const Grid grid{count_clusters(launcher) * kClusterBlocks, kThreads, sizeof(Shared)};
-  launcher.launch<gemm_kernel<T, Job, Epilogue>>(name, grid, Arguments<Job, Epilogue>{job, {launcher, job.problem}});
+  launcher.launch<gemm_kernel<Math<T, Job, Epilogue>, Job, Epilogue>>(name, grid, Arguments<Job, Epilogue>{job, {launcher, job.problem}});
 }
 
 }  // namespace moecore::sm90

@@ -14,13 +14,11 @@
 
 namespace moecore::sm90 {
 
-template <class T, class Job, class Epilogue>
-class MathWarp {
- public:
-  __device__ MathWarp(Shared& shared, const Job& job, const typename Epilogue::Outputs& outputs, int warp)
+// A multiplying warp's view of the stages.
+class StageReader {
+ protected:
+  __device__ StageReader(Shared& shared, int warp)
       : shared_(shared),
-        job_(job),
-        epilogue_(job.problem, outputs, shared, warp),
         warpgroup_(warp / 4),
         a_panel_(same_in_all_lanes(descriptor_start(shared.a_stage(0) + warp / 4 * kPanelBytes))),
         b_panels_(same_in_all_lanes(descriptor_start(shared.b_stage(0)))) {
@@ -28,6 +26,40 @@ class MathWarp {
     empty_barriers_ = lane_index() < kClusterBlocks ? address_in_block(&shared.stage_ring.empty(0), lane_index()) : 0;
     asm volatile("" : "+r"(empty_barriers_));
   }
+
+  // Returns what to add to the descriptors of the panels.
+  __device__ uint32_t wait_for_stage() {
+    const uint32_t stage = turn_ % kStages * ((kABytes + kBBytes) / 16);
+    shared_.stage_ring.wait_until_full(turn_++);
+    return stage;
+  }
+
+  // With no rows in this tile, the warp leaves the tensor cores to the other warpgroup.
+  __device__ void sit_out(const Tile& tile) {
+    for (int step = 0; step < tile.steps; ++step) {
+      shared_.stage_ring.wait_until_full(turn_);
+      free_stage(turn_++);
+    }
+    __syncwarp();
+  }
+
+  __device__ void free_stage(uint32_t turn) const {
+    arrive_at(empty_barriers_ + turn % kStages * sizeof(Barrier), empty_barriers_ != 0);
+  }
+
+  Shared& shared_;
+  const int warpgroup_;
+  const uint32_t a_panel_, b_panels_;
+  uint32_t empty_barriers_, turn_ = 0;
+};
+
+template <class T, class Job, class Epilogue>
+class MathWarp : StageReader {
+ public:
+  using Type = T;
+
+  __device__ MathWarp(Shared& shared, const Job& job, const typename Epilogue::Outputs& outputs, int warp)
+      : StageReader(shared, warp), job_(job), epilogue_(job.problem, outputs, shared, warp) {}
 
   __device__ __forceinline__ void run() {
     TicketReader tickets(shared_);
@@ -86,30 +118,12 @@ class MathWarp {
 
   template <bool kNarrow, bool kFirst>
   __device__ __forceinline__ void start_step(Accumulators& sums) {
-    const uint32_t stage = turn_ % kStages * ((kABytes + kBBytes) / 16);
-    shared_.stage_ring.wait_until_full(turn_++);
+    const uint32_t stage = wait_for_stage();
     start_products<T, !Job::kWeightGradient, Job::kBKMajor, kNarrow, kFirst>(sums, a_panel_ + stage, b_panels_ + stage);
   }
 
-  // With no rows in this tile, the warp leaves the tensor cores to the other warpgroup.
-  __device__ void sit_out(const Tile& tile) {
-    for (int step = 0; step < tile.steps; ++step) {
-      shared_.stage_ring.wait_until_full(turn_);
-      free_stage(turn_++);
-    }
-    __syncwarp();
-  }
-
-  __device__ void free_stage(uint32_t turn) const {
-    arrive_at(empty_barriers_ + turn % kStages * sizeof(Barrier), empty_barriers_ != 0);
-  }
-
-  Shared& shared_;
   const Job& job_;
   Epilogue epilogue_;
-  const int warpgroup_;
-  const uint32_t a_panel_, b_panels_;
-  uint32_t empty_barriers_, turn_ = 0;
 };
 
 }  // namespace moecore::sm90

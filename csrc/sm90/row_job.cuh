@@ -11,17 +11,31 @@ struct RowJob {
   static constexpr int kBoxColumns = kBKMajor ? kTileColumns / kClusterBlocks : kPanel;
   using SortedRows = ClippedRows<kTileRows>;
 
-  CUtensorMap a_map, b_map;
+  CUtensorMap a_map, b_maps[2], adapter_a_map, adapter_b_map;
   RowGemm problem;
   Schedule schedule;
   TokenRows gathered;
+  int own_steps, adapter_steps;
 
-  RowJob(Launcher& launcher, const RowGemm& gemm) : a_map{}, problem(gemm), gathered{gemm.a, gemm.a_stride, gemm.k} {
-    const int width = gemm.b_width(), experts = gemm.plan.experts;
-    schedule = {gemm.plan, gemm.work_counter, ceil_div(width, kTileColumns), gemm.k, 0, band_bytes(launcher)};
-    if (!kGathers) a_map = SortedRows::map(launcher, gemm.a, gemm.plan.slots, gemm.k, gemm.a_stride);
-    b_map = make_map(launcher, gemm.b.data, {kBKMajor ? gemm.k : width, kBKMajor ? width : gemm.k, experts},
-                     {gemm.b.stride, gemm.b.expert_stride}, kBKMajor ? kBoxColumns : kDepth);
+  RowJob(Launcher& launcher, const RowGemm& gemm)
+      : problem(gemm),
+        gathered{gemm.a, gemm.a_stride, gemm.k},
+        own_steps(ceil_div(gemm.k, kDepth)),
+        adapter_steps(ceil_div(gemm.adapter.rank, kDepth)) {
+    const int width = gemm.b_width(), experts = gemm.plan.experts, slots = gemm.plan.slots, rank = gemm.adapter.rank;
+    schedule = {gemm.plan, gemm.work_counter, ceil_div(width, kTileColumns), own_steps + adapter_steps, 0, band_bytes(launcher)};
+    const auto map_of = [&](const Weights& b, int k, int matrices) {
+      return make_map(launcher, b.data, {kBKMajor ? k : width, kBKMajor ? width : k, matrices},
+                      {b.stride, b.expert_stride}, kBKMajor ? kBoxColumns : kDepth);
+    };
+    if (!kGathers) a_map = SortedRows::map(launcher, gemm.a, slots, gemm.k, gemm.a_stride);
+    for (int part = 0; part < 2 && gemm.b.parts[part].data; ++part) {
+      b_maps[part] = map_of(gemm.b.parts[part], gemm.k, gemm.b.count(part, experts));
+    }
+    if (rank > 0) {
+      adapter_a_map = SortedRows::map(launcher, gemm.adapter.rows, slots, rank, rank);
+      adapter_b_map = map_of(gemm.adapter.b, rank, experts);
+    }
   }
 
   __device__ bool is_narrow(const Tile& tile) const {
@@ -30,35 +44,37 @@ struct RowJob {
 
   __device__ void fetch(Shared& shared, uint32_t turn, const Tile& tile, int step) const {
     Barrier& landed = shared.stage_ring.full(turn);
+    const bool adapts = step >= own_steps, fetches_a = !kGathers || adapts;
+    const int depth = (adapts ? step - own_steps : step) * kDepth, matrix = problem.b.index_of(tile.expert);
+    const CUtensorMap& b_map = adapts ? adapter_b_map : b_maps[problem.b.is_shared(tile.expert)];
+    landed.arrive_expecting_bytes(fetches_a ? kABytes + kBBytes : kBBytes);
     fetch_b<kTileColumns / kBoxColumns>(shared.b_stage(turn), b_map, tile, landed, [&](int box) {
       const int column = problem.b_column<kTileColumns>(tile.column_tile, box * kBoxColumns);
-      return kBKMajor ? Coordinates{step * kDepth, column, tile.expert}
-                      : Coordinates{column, step * kDepth, tile.expert};
+      return kBKMajor ? Coordinates{depth, column, matrix} : Coordinates{column, depth, matrix};
     });
-    if (!kGathers)
-      fetch_box(shared.a_stage(turn), a_map, SortedRows::box(step * kDepth, tile.first_row, tile.rows), landed);
+    if (fetches_a) {
+      fetch_box(shared.a_stage(turn), adapts ? adapter_a_map : a_map, SortedRows::box(depth, tile.first_row, tile.rows),
+                landed);
+    }
   }
 };
 
 template <class T, class Epilogue, bool kGathers>
 void launch_row_gemm(Launcher& launcher, const char* name, const RowGemm& problem) {
-  if (problem.b.k_major) {
+  if (problem.k_major()) {
     launch_gemm<T, Epilogue>(launcher, name, RowJob<kGathers, true>(launcher, problem));
   } else {
     launch_gemm<T, Epilogue>(launcher, name, RowJob<kGathers, false>(launcher, problem));
   }
 }
 
-// Each kind of activation has kernels of its own, with no branches or registers for the others.
 template <template <class T, ActivationKind kKind> class Epilogue>
 void launch_activating_gemm(Launcher& launcher, const char* name, const RowGemm& problem) {
   launcher.with_element_type([&](auto type) {
     using T = decltype(type);
-    using Kind = ActivationKind;
-    const Kind kind = problem.activation.kind();
-    if (kind == Kind::kSwiglu) launch_row_gemm<T, Epilogue<T, Kind::kSwiglu>, true>(launcher, name, problem);
-    if (kind == Kind::kGated) launch_row_gemm<T, Epilogue<T, Kind::kGated>, true>(launcher, name, problem);
-    if (kind == Kind::kUngated) launch_row_gemm<T, Epilogue<T, Kind::kUngated>, true>(launcher, name, problem);
+    with_kind(problem.activation, [&](auto kind) {
+      launch_row_gemm<T, Epilogue<T, decltype(kind)::value>, true>(launcher, name, problem);
+    });
   });
 }
 

@@ -12,7 +12,7 @@ struct Schedule {
   Plan plan;
   int* work_counter;
   int column_tiles;
-  int summed_columns;  // of a product of rows
+  int steps;           // of a product of rows
   int output_rows;     // of a weight gradient
   int band_bytes;
   int shares = 1;
@@ -127,7 +127,7 @@ class Scheduler {
     unit -= of_owner(end_unit_) - count_units(row_tiles, schedule_.column_tiles);
 
     // An expert with no rows sums one step of zeros.
-    const int steps = max(1, ceil_div(kWeightGradient ? rows : schedule_.summed_columns, kDepth));
+    const int steps = kWeightGradient ? max(1, ceil_div(rows, kDepth)) : schedule_.steps;
     constexpr int kFewestPairs = 8;  // about square, in a wave of tiles that are too deep for L2 to hold
     const int pairs_that_fit = max(kFewestPairs, schedule_.band_bytes / (kClusterBlocks * kABytes) / steps);
     const Place place = place_unit(unit, rank_in_cluster(), row_tiles, schedule_.column_tiles, pairs_that_fit);

@@ -69,6 +69,7 @@ class Staging {
     const Destination& to;
     Coordinates corner;
     int rows;
+    bool adds;
   };
 
   __device__ void send(const Half& left, const Half& right) const {
@@ -79,8 +80,8 @@ class Staging {
     commit_stores();
   }
 
-  __device__ void send(const Destination& to, Coordinates corner, int rows) const {
-    send({to, corner, rows}, {to, {corner.x + Piece::kHalfColumns, corner.y, corner.z}, rows});
+  __device__ void send(const Destination& to, Coordinates corner, int rows, bool adds = false) const {
+    send({to, corner, rows, adds}, {to, {corner.x + Piece::kHalfColumns, corner.y, corner.z}, rows, adds});
   }
 
   __device__ uint4 vector_of_row(int row) const { return read_shared(own_place(row)); }
@@ -111,8 +112,8 @@ class Staging {
   __device__ static void send_half(uint32_t panels, const Half& half) {
     const auto send_from = [&](int row, const CUtensorMap& map) {
       const auto [x, y, z] = half.corner;
-      store_box(panels + row * kStagedRowBytes, map, {x, y + row, z});
-      store_box(panels + row * kStagedRowBytes + kStagedPanelBytes, map, {x + kPanel, y + row, z});
+      store_box(panels + row * kStagedRowBytes, map, {x, y + row, z}, half.adds);
+      store_box(panels + row * kStagedRowBytes + kStagedPanelBytes, map, {x + kPanel, y + row, z}, half.adds);
     };
     if (half.rows >= Piece::kRows) return send_from(0, half.to.by_pieces);
 #pragma unroll 1
@@ -163,10 +164,10 @@ class RowWriter {
  public:
   static constexpr int kParts = 2;
 
-  __device__ RowWriter(const Destination& to, Shared& shared, int warp)
-      : to_(to), staging_(shared, warp), warp_(warp) {}
+  __device__ RowWriter(Shared& shared, int warp, bool adds) : staging_(shared, warp), warp_(warp), adds_(adds) {}
 
-  __device__ void take(Accumulators& sums, const Tile& tile, int matrix) {
+  __device__ void take(Accumulators& sums, const Tile& tile, const Destination& to, int matrix) {
+    to_ = &to;
     own_ = WarpRows::of(tile, warp_);
     Piece upper;
     upper.pack_from<T>(sums, 0);
@@ -180,16 +181,17 @@ class RowWriter {
 
   __device__ void advance() {
     if (sent_ > 0) staging_.replace(lower_);
-    staging_.send(to_, {own_.column_tile * kTileColumns, own_.first_row + sent_, matrix_}, own_.rows - sent_);
+    staging_.send(*to_, {own_.column_tile * kTileColumns, own_.first_row + sent_, matrix_}, own_.rows - sent_, adds_);
     sent_ += Piece::kRows;
   }
 
  private:
-  const Destination& to_;
+  const Destination* to_;
   Staging staging_;
   Piece lower_;
   WarpRows own_{};
   int warp_, matrix_, sent_ = 0;
+  const bool adds_;
 };
 
 }  // namespace moecore::sm90

@@ -1,36 +1,26 @@
 // The tensor memory accelerator: describing tensors on the host, and moving boxes of them on the device.
 #pragma once
 
-#include <cuda.h>
-
 #include <algorithm>
 #include <array>
 
+#include "common/driver.cuh"
 #include "sm90/block.cuh"
 
 namespace moecore::sm90 {
-
-inline auto find_map_encoder() {
-  void* encoder = nullptr;
-#if CUDART_VERSION >= 12050
-  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encoder, 12000, cudaEnableDefault, nullptr);
-#else
-  cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encoder, cudaEnableDefault, nullptr);
-#endif
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encoder);
-}
 
 // Three dimensions, the adjacent one first, moved in boxes of one panel's width. What lies outside reads as zero, and
 // is not written.
 inline CUtensorMap make_map(Launcher& launcher, const Element* data, std::array<int64_t, 3> sizes,
                             std::array<int64_t, 2> strides, int box_rows) {
-  static const auto encode = find_map_encoder();
+  static const auto encode = driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  const auto type = launcher.is_bfloat16() ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   const cuuint64_t extents[] = {cuuint64_t(sizes[0]), cuuint64_t(sizes[1]), cuuint64_t(sizes[2])};
   const cuuint64_t bytes[] = {strides[0] * sizeof(Element), strides[1] * sizeof(Element)};
   const cuuint32_t box[] = {kPanel, cuuint32_t(box_rows), 1}, unit_steps[] = {1, 1, 1};
   CUtensorMap map{};
   const bool made =
-      encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<Element*>(data), extents, bytes, box,
+      encode && encode(&map, type, 3, const_cast<Element*>(data), extents, bytes, box,
                        unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
   if (!made) launcher.check(cudaErrorInvalidValue, "describing a tensor to the copy engine");
@@ -81,13 +71,18 @@ __device__ inline void multicast_box(uint32_t target, const CUtensorMap& map, Co
 __device__ inline void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // The whole warp calls these three. One lane of it stores, always the same, and with no branch.
-__device__ inline void store_box(uint32_t source, const CUtensorMap& map, Coordinates at) {
-  asm volatile(
-      "{.reg .pred chosen;\n elect.sync _|chosen, 0xffffffff;\n"
-      " @chosen cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];}"
-      :
-      : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(source)
-      : "memory");
+// A box that `adds` is the only one to touch its place, so the sum does not depend on timing.
+__device__ inline void store_box(uint32_t source, const CUtensorMap& map, Coordinates at, bool adds) {
+#define MOECORE_STORE_BOX(instruction)                                                                       \
+  asm volatile("{.reg .pred chosen;\n elect.sync _|chosen, 0xffffffff;\n @chosen " instruction               \
+               ".bulk_group [%0, {%1, %2, %3}], [%4];}" ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(source) \
+               : "memory")
+  if (adds) {
+    MOECORE_STORE_BOX("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.tile");
+  } else {
+    MOECORE_STORE_BOX("cp.async.bulk.tensor.3d.global.shared::cta");
+  }
+#undef MOECORE_STORE_BOX
 }
 
 __device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

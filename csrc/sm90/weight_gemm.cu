@@ -8,26 +8,28 @@ struct WeightJob {
   static constexpr bool kWeightGradient = true, kGathers = true, kBKMajor = false;
   using SummedRows = ClippedRows<kDepth>;
 
-  CUtensorMap b_map;
+  CUtensorMap b_maps[1];
   WeightGemm problem;
   Schedule schedule;
   TokenRows gathered;
   SideCombine side;
 
   WeightJob(Launcher& launcher, const WeightGemm& gemm, const SideCombine& combine)
-      : b_map(SummedRows::map(launcher, gemm.by_row, gemm.plan.slots, gemm.n, gemm.n)),
+      : b_maps{SummedRows::map(launcher, gemm.right.data, gemm.plan.slots, gemm.right.width, gemm.right.stride)},
         problem(gemm),
-        schedule{gemm.plan,         gemm.work_counter, ceil_div(gemm.n, kTileColumns), 0, gemm.m, band_bytes(launcher),
-                 gemm.shares.count, combine.clusters},
-        gathered{gemm.by_token, gemm.by_token_stride, gemm.m},
+        schedule{gemm.plan, gemm.work_counter, ceil_div(gemm.right.width, kTileColumns), 0, gemm.left.width,
+                 band_bytes(launcher), gemm.shares, combine.clusters},
+        gathered{gemm.left.data, gemm.left.stride, gemm.left.width},
         side(combine) {}
 
   __device__ bool is_narrow(const Tile& tile) const {
-    return problem.n - tile.column_tile * kTileColumns <= kTileColumns / 2;
+    return problem.right.width - tile.column_tile * kTileColumns <= kTileColumns / 2;
   }
 
   __device__ void fetch(Shared& shared, uint32_t turn, const Tile& tile, int step) const {
-    fetch_b<kTileColumns / kPanel>(shared.b_stage(turn), b_map, tile, shared.stage_ring.full(turn), [&](int box) {
+    Barrier& landed = shared.stage_ring.full(turn);
+    landed.arrive_expecting_bytes(kBBytes);
+    fetch_b<kTileColumns / kPanel>(shared.b_stage(turn), b_maps[0], tile, landed, [&](int box) {
       return SummedRows::box(tile.column_tile * kTileColumns + box * kPanel, tile.first_summed + step * kDepth,
                              tile.summed_rows - step * kDepth);
     });
@@ -40,18 +42,29 @@ class UprightEpilogue : public RowWriter<T> {
   static constexpr int kRegisters = 208;
   static constexpr bool kHasNarrowTiles = true;
 
-  struct Outputs : Destination {
-    Outputs(Launcher& launcher, const WeightGemm& problem)
-        : Destination(launcher, problem.out, {problem.n, problem.m, problem.plan.experts},
-                      {problem.stride, problem.expert_stride}) {}
+  struct Outputs {
+    Destination parts[2];
+
+    Outputs(Launcher& launcher, const WeightGemm& problem) {
+      for (int part = 0; part < 2 && problem.out.parts[part].data; ++part) {
+        const Gradient& out = problem.out.parts[part];
+        parts[part] = {launcher, static_cast<Element*>(out.data),
+                       {problem.right.width, problem.left.width, problem.out.count(part, problem.plan.experts)},
+                       {out.stride, out.expert_stride}};
+      }
+    }
   };
 
-  __device__ UprightEpilogue(const WeightGemm&, const Outputs& outputs, Shared& shared, int warp)
-      : RowWriter<T>(outputs, shared, warp) {}
+  __device__ UprightEpilogue(const WeightGemm& problem, const Outputs& outputs, Shared& shared, int warp)
+      : RowWriter<T>(shared, warp, problem.out.parts[0].adds), out_(problem.out), outputs_(outputs) {}
 
   __device__ __forceinline__ void take(Accumulators& sums, const Tile& tile) {
-    RowWriter<T>::take(sums, tile, tile.expert);
+    RowWriter<T>::take(sums, tile, outputs_.parts[out_.is_shared(tile.expert)], out_.index_of(tile.expert));
   }
+
+ private:
+  const Gradients& out_;
+  const Outputs& outputs_;
 };
 
 // The tile's columns become rows in memory. A warpgroup pools its staging, so that it writes whole 128-byte lines:
@@ -63,15 +76,20 @@ class TransposedEpilogue {
   static constexpr bool kHasNarrowTiles = true;
 
   struct Outputs {
-    CUtensorMap map;
+    CUtensorMap parts[2];
 
-    Outputs(Launcher& launcher, const WeightGemm& problem)
-        : map(make_map(launcher, problem.out, {problem.m, problem.n, problem.plan.experts},
-                       {problem.stride, problem.expert_stride}, kWarpLines)) {}
+    Outputs(Launcher& launcher, const WeightGemm& problem) {
+      for (int part = 0; part < 2 && problem.out.parts[part].data; ++part) {
+        const Gradient& out = problem.out.parts[part];
+        parts[part] = make_map(launcher, static_cast<Element*>(out.data),
+                               {problem.left.width, problem.right.width, problem.out.count(part, problem.plan.experts)},
+                               {out.stride, out.expert_stride}, kWarpLines);
+      }
+    }
   };
 
-  __device__ TransposedEpilogue(const WeightGemm&, const Outputs& outputs, Shared& shared, int warp)
-      : map_(outputs.map), staging_(shared_address(shared.staging[warp / 4 * 4])), warp_(warp) {}
+  __device__ TransposedEpilogue(const WeightGemm& problem, const Outputs& outputs, Shared& shared, int warp)
+      : out_(problem.out), outputs_(outputs), staging_(shared_address(shared.staging[warp / 4 * 4])), warp_(warp) {}
 
   __device__ __forceinline__ void take(Accumulators& sums, const Tile& tile) {
     Piece left;
@@ -92,7 +110,8 @@ class TransposedEpilogue {
     if (sent_ > 0) put(right_);
     show_to_copy_engine();
     sync_warpgroup();
-    store_box(staging_ + warp_ % 4 * kStagingBytes, map_, {corner_.x, corner_.y + sent_, corner_.z});
+    store_box(staging_ + warp_ % 4 * kStagingBytes, outputs_.parts[out_.is_shared(corner_.z)],
+              {corner_.x, corner_.y + sent_, out_.index_of(corner_.z)}, out_.parts[0].adds);
     commit_stores();
     sent_ += 4 * kWarpLines;
   }
@@ -114,42 +133,49 @@ class TransposedEpilogue {
     }
   }
 
-  const CUtensorMap& map_;
+  const Gradients& out_;
+  const Outputs& outputs_;
   uint32_t staging_;
   Piece right_;
   Coordinates corner_;
   int warp_, sent_ = kTileColumns;
 };
 
-// A share's float32 sums leave at once: a block has one such tile, so there is none to overlap with.
-class ShareEpilogue {
+// Float32 sums leave at once, since there are no registers for them to wait in. Eight lanes or four fill a sector.
+class Float32Epilogue {
  public:
   static constexpr int kRegisters = 208, kParts = 1;
   static constexpr bool kHasNarrowTiles = true;
   using Outputs = StoredByLanes;
 
-  __device__ ShareEpilogue(const WeightGemm& problem, const Outputs&, Shared&, int warp)
+  __device__ Float32Epilogue(const WeightGemm& problem, const Outputs&, Shared&, int warp)
       : problem_(problem), warp_(warp) {}
 
   __device__ __forceinline__ void take(Accumulators& sums, const Tile& tile) {
+    const Gradient& out = problem_.out.of(tile.expert);
     const WarpRows own = WarpRows::of(tile, warp_);
-    const int m = problem_.m, n = problem_.n, left = own.column_tile * kTileColumns + lane_index() % 4 * 2;
-    float* matrix = problem_.shares.sums + tile.expert * m * n;
+    const int row = own.first_row + lane_index() / 4, column = own.column_tile * kTileColumns + lane_index() % 4 * 2;
+    const int blocks = (problem_.right.width - own.column_tile * kTileColumns) / 8;
+    const int64_t down = problem_.transposed ? 1 : out.stride, across = problem_.transposed ? out.stride : 1;
+    float* corner = static_cast<float*>(out.data) + problem_.out.index_of(tile.expert) * out.expert_stride + row * down +
+                    column * across;
+    const auto for_each_pair = [&](auto store) {
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      const int row = own.first_row + lower * Piece::kRows + lane_index() / 4;
+      for (int block = 0; block < Accumulators::kBlocks; ++block, corner += 8 * across) {
 #pragma unroll
-      for (int block = 0; block < Accumulators::kBlocks; ++block) {
-        const int column = left + 8 * block;
-        const float2 pair{sums.at(block, lower, 0), sums.at(block, lower, 1)};
-        if (row >= m || column >= n) break;
-        if (problem_.transposed) {
-          matrix[column * m + row] = pair.x;
-          matrix[column * m + m + row] = pair.y;
-        } else {
-          *reinterpret_cast<float2*>(matrix + row * n + column) = pair;
+        for (int lower = 0; lower < 2; ++lower) {
+          if (block >= blocks || lower * Piece::kRows >= own.rows) continue;
+          store(corner + lower * Piece::kRows * down, float2{sums.at(block, lower, 0), sums.at(block, lower, 1)});
         }
       }
+    };
+    if (out.adds) {
+      // Nothing else touches these places. The instruction is taken because it does not wait for the old value.
+      for_each_pair([&](float* to, float2 pair) { atomicAdd(to, pair.x), atomicAdd(to + across, pair.y); });
+    } else if (problem_.transposed) {
+      for_each_pair([&](float* to, float2 pair) { to[0] = pair.x, to[across] = pair.y; });
+    } else {
+      for_each_pair([](float* to, float2 pair) { *reinterpret_cast<float2*>(to) = pair; });
     }
   }
 
@@ -166,22 +192,23 @@ int clusters_for_combine(Launcher& launcher, const WeightGemm& problem, const Co
   constexpr int kColumnsPerTerm = 88;  // a multiprocessor sums a row in the time that it multiplies it by so many
   constexpr int kFewestWaves = 4, kFewestClusters = 4;  // too few cost far more than too many
   const int clusters = count_clusters(launcher), top_k = combine.top_k;
-  const int64_t units =
-      int64_t(problem.plan.experts) * count_units(ceil_div(problem.m, kTileRows), ceil_div(problem.n, kTileColumns));
+  const int m = problem.left.width, n = problem.right.width;
+  const int64_t units = int64_t(problem.plan.experts) * count_units(ceil_div(m, kTileRows), ceil_div(n, kTileColumns));
   if (top_k < 3 || top_k > SideCombine::kMostChoices || units < kFewestWaves * clusters) return 0;
   const int cost = kColumnsPerTerm * ceil_div(top_k, SideCombine::kBatch) * SideCombine::kBatch / top_k;
-  const int wanted = std::max(kFewestClusters, ceil_div(clusters * cost, cost + problem.n) + 1);
+  const int wanted = std::max(kFewestClusters, ceil_div(clusters * cost, cost + n) + 1);
   return wanted <= clusters / 5 ? wanted : 0;  // a narrower product waits for memory itself
 }
 
 void run(Launcher& launcher, const WeightGemm& problem, const Combine& beside) {
+  if (problem.plan.slots == 0) return sm80::run(launcher, problem, beside);  // a tensor map needs rows
   const char* name = "an sm90 weight gradient";
   const WeightJob job(launcher, problem, {beside, clusters_for_combine(launcher, problem, beside)});
   if (job.side.clusters == 0) run(launcher, beside);
   launcher.with_element_type([&](auto type) {
     using T = decltype(type);
-    if (problem.shares.count > 1) {
-      launch_gemm<T, ShareEpilogue>(launcher, name, job);
+    if (problem.out.parts[0].is_float32) {
+      launch_gemm<T, Float32Epilogue>(launcher, name, job);
     } else if (problem.transposed) {
       launch_gemm<T, TransposedEpilogue<T>>(launcher, name, job);
     } else {

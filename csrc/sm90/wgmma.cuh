@@ -41,9 +41,20 @@ __device__ inline uint64_t describe_slice(uint32_t panels, int slice) {
   return uint64_t{kSwizzle128 | kGroupStride} << 32 | (start + (kPanelStride << 16));
 }
 
-#define MOECORE_LEFT_SUMS                                                            \
+template <int kCount>
+__device__ inline void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+#define MOECORE_FIRST_SUMS                                                           \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "           \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define MOECORE_LEFT_SUMS \
+  MOECORE_FIRST_SUMS ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define MOECORE_RIGHT_SUMS                                                                       \
@@ -51,7 +62,7 @@ __device__ inline uint64_t describe_slice(uint32_t panels, int slice) {
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define MOECORE_4(i) "+f"(sums.values[i]), "+f"(sums.values[i + 1]), "+f"(sums.values[i + 2]), "+f"(sums.values[i + 3])
+#define MOECORE_4(i) "+f"(values[i]), "+f"(values[i + 1]), "+f"(values[i + 2]), "+f"(values[i + 3])
 #define MOECORE_16(i) MOECORE_4(i), MOECORE_4(i + 4), MOECORE_4(i + 8), MOECORE_4(i + 12)
 #define MOECORE_64(i) MOECORE_16(i), MOECORE_16(i + 16), MOECORE_16(i + 32), MOECORE_16(i + 48)
 #define MOECORE_INPUTS "l"(a), "l"(b), "n"(int(kAdds)), "n"(int(!kAKMajor)), "n"(int(!kBKMajor))
@@ -68,6 +79,7 @@ __device__ inline uint64_t describe_slice(uint32_t panels, int slice) {
 
 template <class T, bool kAKMajor, bool kBKMajor, bool kNarrow, bool kAdds>
 __device__ __forceinline__ void start_slice(Accumulators& sums, uint32_t a_panel, uint32_t b_panels, int slice) {
+  float* const values = sums.values;
   const uint64_t a = describe_slice<kAKMajor>(a_panel, slice), b = describe_slice<kBKMajor>(b_panels, slice);
   if constexpr (kNarrow && kIsBfloat16<T>) {
     MOECORE_NARROW("bf16");
@@ -83,12 +95,49 @@ __device__ __forceinline__ void start_slice(Accumulators& sums, uint32_t a_panel
 // Starts one step's products. The first step of a tile overwrites the sums; a narrow one makes only the left half.
 template <class T, bool kAKMajor, bool kBKMajor, bool kNarrow, bool kFirstStep>
 __device__ __forceinline__ void start_products(Accumulators& sums, uint32_t a_panel, uint32_t b_panels) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  begin_products();
   start_slice<T, kAKMajor, kBKMajor, kNarrow, !kFirstStep>(sums, a_panel, b_panels, 0);
 #pragma unroll
   for (int slice = 1; slice < kDepth / 16; ++slice)
     start_slice<T, kAKMajor, kBKMajor, kNarrow, true>(sums, a_panel, b_panels, slice);
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  commit_products();
+}
+
+// 64 rows from registers by as many columns as there are sums for, over 16 summed columns.
+template <class T, int kCount>
+__device__ __forceinline__ void start_from_registers(float (&values)[kCount], const uint32_t (&a)[4], uint64_t b) {
+#define MOECORE_FROM_REGISTERS(type)                                                                           \
+  if constexpr (kCount == 64) {                                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" MOECORE_LEFT_SUMS           \
+                 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"                                                   \
+                 : MOECORE_64(0)                                                                               \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                        \
+  } else {                                                                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" MOECORE_FIRST_SUMS           \
+                 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"                                                   \
+                 : MOECORE_16(0), MOECORE_16(16)                                                               \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                        \
+  }
+  static_assert(kCount == 64 || kCount == 32);
+  if constexpr (kIsBfloat16<T>) {
+    MOECORE_FROM_REGISTERS("bf16")
+  } else {
+    MOECORE_FROM_REGISTERS("f16")
+  }
+#undef MOECORE_FROM_REGISTERS
+}
+
+// One step of FP8 codes for 128 columns, which overwrites the values.
+__device__ __forceinline__ void start_fp8_products(float (&values)[64], uint32_t a_panel, uint32_t b_panels) {
+  begin_products();
+#pragma unroll
+  for (int slice = 0; slice < kDepth / 16; ++slice) {
+    asm volatile("{.reg .pred adds;\n setp.ne.b32 adds, %66, 0;\n"
+                 " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MOECORE_LEFT_SUMS "}, %64, %65, adds, 1, 1;}"
+                 : MOECORE_64(0)
+                 : "l"(describe_slice<true>(a_panel, slice)), "l"(describe_slice<true>(b_panels, slice)), "r"(slice));
+  }
+  commit_products();
 }
 
 #undef MOECORE_WIDE
@@ -99,6 +148,7 @@ __device__ __forceinline__ void start_products(Accumulators& sums, uint32_t a_pa
 #undef MOECORE_4
 #undef MOECORE_RIGHT_SUMS
 #undef MOECORE_LEFT_SUMS
+#undef MOECORE_FIRST_SUMS
 
 template <int kStillRunning>
 __device__ inline void wait_for_products() {

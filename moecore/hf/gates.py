@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules import module as _torch_module
 
 from moecore.activations import Activation, Function, activate
+from moecore.modules import runs_only_its_class
 
 
 class Form(NamedTuple):
@@ -89,30 +89,12 @@ def _function_of(act_fn: Any) -> Function | None:
     if not isinstance(act_fn, torch.nn.Module):
         return "silu" if act_fn is F.silu else "relu" if act_fn is F.relu else "gelu" if act_fn is F.gelu else None
     function = _function_of_class(type(act_fn), type(act_fn).forward)
-    if function is None or not _is_own_forward(act_fn) or _has_hooks(act_fn):
+    if function is None or not isinstance(act_fn.forward, MethodType) or not runs_only_its_class(act_fn):
         return None
     if function == "gelu":
         exact = act_fn.approximate == "none" if type(act_fn) is torch.nn.GELU else act_fn.act is F.gelu
         return function if exact else None
     return function
-
-
-def _is_own_forward(module: torch.nn.Module) -> bool:
-    return isinstance(module.forward, MethodType) and "forward" not in module.__dict__
-
-
-def _has_hooks(module: torch.nn.Module) -> bool:
-    """A hook may change the result, and expects to be called even if it does not."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or _torch_module._global_forward_hooks
-        or _torch_module._global_forward_pre_hooks
-        or _torch_module._global_backward_hooks
-        or _torch_module._global_backward_pre_hooks
-    )
 
 
 _Decision = TypeVar("_Decision", bound=Callable[..., Any])

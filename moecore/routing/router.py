@@ -19,11 +19,11 @@ from moecore.routing.protocol import Peers, Routing
 from moecore.routing.tally import Tally
 
 
-class _Choices(NamedTuple):
+class Choices(NamedTuple):
     """What a call's losses are made from."""
 
     chosen_ids: Tensor  # [T, K], before any slot was dropped
-    weights: Tensor  # [T, K]
+    weights: Tensor | None  # [T, K], for the importance loss
     logits: Tensor  # [T, E]
     noisy_logits: Tensor
     deviation: Tensor | None  # of learned noise
@@ -53,7 +53,7 @@ class Router(SelfInitializing):
         self.hidden_size, self.num_experts, self.top_k, self.options = hidden_size, num_experts, top_k, options
         self.renormalize = top_k > 1 if options.renormalize is None else options.renormalize
         self.has_loss = options.names_a_loss or options.balance_coefficient > 0
-        self._capacities = {True: _ratio(options.capacity_factor), False: _ratio(options.eval_capacity_factor)}
+        self.capacities = {True: _ratio(options.capacity_factor), False: _ratio(options.eval_capacity_factor)}
 
         def parameter(wanted: bool, *shape: int) -> nn.Parameter | None:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if wanted else None
@@ -78,7 +78,7 @@ class Router(SelfInitializing):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Routing:
         options, tokens = self.options, None
         with without_autocast(x):
-            logits, noisy_logits, deviation = self._score(x)
+            logits, noisy_logits, deviation = self.score(x)
             if options.select == "expert_choice":
                 chosen_ids, weights, tokens = select.expert_choice(
                     score.squash(noisy_logits, options.score), self.top_k, mask
@@ -95,10 +95,11 @@ class Router(SelfInitializing):
             self.demand.add(chosen_ids)
         loss = None
         if self.has_loss:
-            loss = partial(self._loss, _Choices(chosen_ids, weights, logits, noisy_logits, deviation, mask))
+            loss = partial(self.loss, Choices(chosen_ids, weights, logits, noisy_logits, deviation, mask))
         return Routing(expert_ids, weights, loss, tokens, chosen_ids, logits, noisy_logits)
 
-    def _score(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def score(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The logits, the same with their noise, and a learned noise's deviation. Call it with autocast off."""
         options, weight = self.options, self.weight
         seen = score.jitter(x, options.jitter) if self.training and options.jitter else x
         if weight is None:
@@ -134,7 +135,7 @@ class Router(SelfInitializing):
         expert_ids = chosen_ids
         if self.training and self.options.random_second:
             expert_ids = select.random_second(expert_ids, weights)
-        ratio = self._capacities[self.training]
+        ratio = self.capacities[self.training]
         if ratio is None:
             return expert_ids
         if self.options.drop == "position":
@@ -146,7 +147,7 @@ class Router(SelfInitializing):
         divisor = ratio[1] * self.num_experts
         return limit.drop(expert_ids, places, (ratio[0] * slots + divisor - 1) // divisor)
 
-    def _loss(self, choices: _Choices, peers: Peers | None = None, sequence_length: int | None = None) -> Tensor:
+    def loss(self, choices: Choices, peers: Peers | None = None, sequence_length: int | None = None) -> Tensor:
         """The sum of the losses, each times its coefficient."""
         options = self.options
         with without_autocast(choices.logits):
@@ -167,7 +168,7 @@ class Router(SelfInitializing):
                 terms.append(options.load_loss * losses.variation(load))
             return sum(terms[1:], terms[0])
 
-    def _sums(self, choices: _Choices, sequence_length: int | None) -> dict[str, Tensor]:
+    def _sums(self, choices: Choices, sequence_length: int | None) -> dict[str, Tensor]:
         """All that the losses need, as sums over this call's tokens, which ranks can pool."""
         options, (chosen_ids, weights, logits, noisy_logits, deviation, mask) = self.options, choices
         sums = {
@@ -183,7 +184,7 @@ class Router(SelfInitializing):
                 sums["balances"], sums["sequences"] = losses.sequence_balance(chosen_ids, probabilities, mask, length)
         if options.z_loss:
             sums["z"] = losses.z_sum(logits, mask)
-        if options.importance_loss:
+        if options.importance_loss and weights is not None:
             sums["importance"] = limit.total(chosen_ids, weights, self.num_experts)
         if options.load_loss and noisy_logits is not logits:
             chances = losses.chance_of_selection(logits, noisy_logits, self._spread(deviation), self.top_k)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -48,11 +49,18 @@ class Tally:
 
     def add(self, expert_ids: Tensor) -> None:
         """Count a call's slots, unless a checkpoint is repeating it."""
+        self._add(expert_ids, lambda: limit.count(expert_ids, self.counts.shape[0]))
+
+    def add_counts(self, counts: Tensor, part: int) -> None:
+        """The same from one of several counts for each expert that lie one after another."""
+        self._add(counts, lambda: counts.narrow(0, part * self.counts.shape[0], self.counts.shape[0]))
+
+    def _add(self, source: Tensor, count: Callable[[], Tensor]) -> None:
         if in_backward_pass() or is_exporting():
             return
-        with unseen_by_checkpoints(expert_ids):
-            self.move(expert_ids.device)
-            counts = limit.count(expert_ids, self.counts.shape[0])
+        with unseen_by_checkpoints(source):
+            self.move(source.device)
+            counts = count()
             if torch.compiler.is_compiling() and torch.is_grad_enabled():
                 counts = torch.ops.moecore.unless_repeated(counts)
             self.counts.add_(counts)

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moecore.activations import Activation, RowFunction
-from moecore.backends.cuda import ops, passes
+from moecore.activations import Activation, RowFunction, check_activated
+from moecore.backends.cuda import ops
+from moecore.backends.cuda.call import RouterSettings, Settings
 from moecore.backends.cuda.library import backend_info, why_no_library
-from moecore.weights import Projection
+from moecore.compiling import constant_when_compiled
+from moecore.weights import Projection, QuantizedWeights
+from moecore.weights.quantized import layout_of
 
-__all__ = ["backend_info", "experts", "experts_unfused", "why_not"]
+__all__ = ["Routed", "RouterSettings", "backend_info", "experts", "routed_experts", "takes_router", "why_not"]
 
 MAX_EXPERTS = 4096
+_FUNCTION_CODES = {"silu": 1, "gelu": 2, "relu": 3, "relu2": 4}
+_IDENTITY = (0, False, False, 1.0, math.inf, 0.0)
+_NO_ROUTER = RouterSettings()
 
 
 def why_not(x: Tensor, first: Projection, second: Projection) -> str | None:
@@ -30,9 +37,15 @@ def why_not(x: Tensor, first: Projection, second: Projection) -> str | None:
         return f"the kernels take 1 to {MAX_EXPERTS} experts, and there are {num_experts}"
     if first.matrix.shape[1] % 8:
         return f"the kernels need widths that are multiples of 8, and w_in has {first.matrix.shape[1]} rows an expert"
-    if any(each.lora is not None or not isinstance(each.matrix, Tensor) for each in (first, second)):
-        return "the kernels take plain weights without adapters"
+    for matrix in first.matrix, second.matrix:
+        if isinstance(matrix, QuantizedWeights) and (reason := _why_not_packed(matrix.layout)) is not None:
+            return reason
     return why_no_library(x.get_device())
+
+
+@constant_when_compiled
+def _why_not_packed(layout: str) -> str | None:
+    return layout_of(layout).why_no_kernel
 
 
 def experts(
@@ -46,41 +59,76 @@ def experts(
     fp8_activations: bool,
 ) -> Tensor:
     """``moecore.experts`` on validated arguments that `why_not` accepts."""
-    assert isinstance(first.matrix, Tensor) and isinstance(second.matrix, Tensor)
-    w_in, w_out, b_in, b_out = first.matrix.to(x.dtype), second.matrix.to(x.dtype), first.bias, second.bias
-    if not isinstance(activation, Activation):
-        return experts_unfused(x, expert_ids, weights, w_in, w_out, b_in, b_out, activation)
-    fused = passes.describe(activation, interleaved)
-    trains = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in (x, weights, w_in, w_out, b_in, b_out)
-    )
-    if ops.is_watched(x, w_in):
-        return ops.experts(x, expert_ids, weights, w_in, w_out, b_in, b_out, *fused, trains)[0]
-    # The dispatcher would cost a small call as much as its kernels do.
-    if trains:
-        return ops.UnwatchedExperts.apply(x, expert_ids, weights, w_in, w_out, b_in, b_out, *fused, True)[0]
-    return passes.infer(x, expert_ids, weights, w_in, w_out, b_in, b_out, fused)
+    operands = {"x": x, "expert_ids": expert_ids, "weights": weights}
+    of_first = _add_projection(operands, first, "_in")
+    if isinstance(activation, Activation):
+        of_both = *of_first, *_add_projection(operands, second, "_out")
+        return ops.run(operands, Settings(*_describe(activation, interleaved), fp8_activations, *of_both), _NO_ROUTER)[
+            "y"
+        ]
+
+    # Any other activation runs between two passes. It sees rows in expert order, with the empty slots' zeros last.
+    operands["weights"] = weights.detach()
+    halfway = ops.run(operands, Settings(*_IDENTITY, False, *of_first, "", 1.0), _NO_ROUTER)
+    activated = activation(halfway["z"])
+    check_activated(activated, halfway["z"], second.matrix.shape)
+    operands = {"z": activated.to(x.dtype), "plan": halfway["plan"], "weights": weights}
+    of_second = _add_projection(operands, second, "_out")
+    return ops.run(operands, Settings(*_IDENTITY, False, "", 1.0, *of_second), _NO_ROUTER)["y"]
 
 
-def experts_unfused(
-    x: Tensor,
-    expert_ids: Tensor,
-    weights: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
-    b_in: Tensor | None,
-    b_out: Tensor | None,
-    activation: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """The same with any activation between the two projections. It sees [T * K, N] rows in expert order.
+class Routed(NamedTuple):
+    y: Tensor
+    logits: Tensor  # [T, E], float32
+    chosen_ids: Tensor  # [T, K], int32, the best first, before any slot was dropped; -1 for padding
+    counts: Tensor | None  # [2E + 1]: each expert's chosen slots, each one's served slots, and the tokens
+    loss: Tensor | None  # the balance and z losses, each times its coefficient
 
-    The rows of empty slots come last, and are zero.
+
+def takes_router(num_experts: int, top_k: int, groups: int, shared_experts: int) -> bool:
+    """A warp holds a token's scores, and one lane each of its slots and groups."""
+    return num_experts <= 1024 and top_k <= 16 and top_k + shared_experts <= 32 and groups <= 32
+
+
+def routed_experts(
+    operands: dict[str, Tensor],
+    router: RouterSettings,
+    first: Projection,
+    second: Projection,
+    activation: Activation,
+    interleaved: bool = False,
+    fp8_activations: bool = False,
+) -> Routed:
+    """The router, the experts and the shared experts in one pass, where `why_not` and `takes_router` accept them.
+
+    ``operands`` holds ``x`` and then ``router_weight`` of x's type, or float32 ``logits``. It may hold ``router_bias``,
+    a float32 ``selection_bias`` and a boolean ``mask``. Beside contiguous plain matrices with no bias or adapter it may
+    hold n shared experts: ``shared_in`` [n * N, H], one expert after another, and ``shared_out`` [H, n * I].
     """
-    z, plan = ops.project_in(x, expert_ids, weights.detach(), w_in, b_in)
-    activations = activation(z)
-    if activations.shape != (z.shape[0], w_out.shape[2]):
-        raise ValueError(
-            f"the activation turned {list(z.shape)} into {list(activations.shape)}, "
-            f"but w_out {list(w_out.shape)} needs {w_out.shape[2]} columns"
-        )
-    return ops.project_out(activations.to(x.dtype), plan, weights, w_out, b_out)
+    of_both = *_add_projection(operands, first, "_in"), *_add_projection(operands, second, "_out")
+    results = ops.run(operands, Settings(*_describe(activation, interleaved), fp8_activations, *of_both), router)
+    logits = operands["logits"] if "logits" in operands else results["logits"]
+    return Routed(results["y"], logits, results["chosen"], results.get("counts"), results.get("loss"))
+
+
+def _describe(activation: Activation, interleaved: bool) -> tuple[int, bool, bool, float, float, float]:
+    code = _FUNCTION_CODES[activation.function]
+    return code, activation.gated, interleaved, activation.alpha, activation.limit, activation.up_offset
+
+
+def _add_projection(operands: dict[str, Tensor], projection: Projection, side: str) -> tuple[str, float]:
+    """Adds its tensors, and returns its layout and its adapter's scale."""
+    matrix, bias, lora = projection
+    layout = ""
+    if isinstance(matrix, QuantizedWeights):
+        operands["scales" + side], layout = matrix.scales, matrix.layout
+        if matrix.extra is not None:
+            operands["extra" + side] = matrix.extra
+        matrix = matrix.codes
+    operands["w" + side] = matrix
+    if bias is not None:
+        operands["b" + side] = bias
+    if lora is None:
+        return layout, 1.0
+    operands["lora_a" + side], operands["lora_b" + side] = lora.a, lora.b
+    return layout, lora.scale

@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
+from moecore.compiling import constant_when_compiled
 from moedoctor import store
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 
 
 class Library:
     def __init__(self, capability: tuple[int, int] | None) -> None:
         self.build = store.find(capability)
         try:
-            native = ctypes.CDLL(str(self.build.library))
+            self.native = native = ctypes.CDLL(str(self.build.library))
             version = native.moecore_abi_version()
         except (OSError, AttributeError) as error:
             reason = f"{self.build.library} does not load: {error}"
@@ -26,11 +27,27 @@ class Library:
             raise store.BuildUnavailable(reason, "moedoctor build", "build.stale")
         runs_sm90 = native.moecore_has_sm90_kernels() and capability in (None, (9, 0))
         self.family = "sm90" if runs_sm90 else "sm80"
+        native.moecore_describe_structs.restype = ctypes.c_char_p
+        self.call_type = _declare_structs(native.moecore_describe_structs().decode())["MoecoreCall"]
+        call_pointer = ctypes.POINTER(self.call_type)
         self.forward, self.backward = native.moecore_forward, native.moecore_backward
         for entry in (self.forward, self.backward):
-            entry.argtypes, entry.restype = [ctypes.c_char_p], ctypes.c_char_p
+            entry.argtypes, entry.restype = [call_pointer], ctypes.c_char_p
         self.workspace_bytes = native.moecore_workspace_bytes
-        self.workspace_bytes.argtypes, self.workspace_bytes.restype = [ctypes.c_char_p, ctypes.c_int], ctypes.c_int64
+        self.workspace_bytes.argtypes, self.workspace_bytes.restype = [call_pointer, ctypes.c_int], ctypes.c_int64
+
+
+def _declare_structs(description: str) -> dict[str, Any]:
+    """The library's own structs, by name. Setting a field that one lacks raises AttributeError."""
+    types: dict[str, Any] = {"int64_t": ctypes.c_int64, "double": ctypes.c_double, "void*": ctypes.c_void_p}
+    for line in description.splitlines():
+        name, *fields = (word.split(":") for word in line.split())
+        members = {"_fields_": [(field, types[kind]) for kind, field, _ in fields], "__slots__": ()}
+        types[name[0]] = struct = type(name[0], (ctypes.Structure,), members)
+        for _, field, offset in fields:
+            if getattr(struct, field).offset != int(offset):
+                raise RuntimeError(f"ctypes does not put {name[0]}.{field} at byte {offset}, as moecore's library does")
+    return types
 
 
 _by_device: dict[int | None, Library | store.BuildUnavailable] = {}
@@ -55,13 +72,10 @@ def library_for(device: int) -> Library:
     raise RuntimeError(f"moecore's kernels cannot run: {found}")
 
 
+@constant_when_compiled
 def why_no_library(device: int) -> str | None:
     found = _look_up(device)
     return None if isinstance(found, Library) else str(found)
-
-
-# torch.compile calls it while tracing. torch.compiler.assume_constant_result would import the whole compiler.
-why_no_library._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def backend_info() -> dict[str, Any]:

@@ -1,150 +1,194 @@
-"""The passes as torch operators, for autograd, torch.compile and torch.export."""
+"""The passes as torch operators, for autograd, torch.compile and torch.export.
+
+An operator takes its tensors as a list with a string of their names, and then the fields of its settings.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from moecore.backends.cuda import passes
+from moecore.backends.cuda import accumulation, passes
+from moecore.backends.cuda.call import RouterSettings, Settings
+from moecore.backends.cuda.passes import Tensors
 
 _library = torch.library.Library("moecore", "FRAGMENT")
-_FUSED = "int function, bool gated, bool interleaved, float alpha, float limit, float up_offset"
-_INPUTS = "Tensor x, Tensor weights, Tensor? w_in, Tensor? w_out, Tensor? b_in, Tensor? b_out"
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_SETTINGS = ", ".join(
+    f"{kind.__name__} {name}" for each in (Settings, RouterSettings) for name, kind in get_type_hints(each).items()
+)
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_ROUTER_INPUTS = ("x", "logits", "router_weight", "router_bias")
 
 
-def is_watched(first: Tensor, second: Tensor) -> bool:
-    """Whether a tracer, a mode or a tensor subclass has to see a call on these."""
+def needs_dispatcher(tensors: Iterable[Tensor]) -> bool:
+    """Whether a tracer, a mode, a transform or a tensor subclass has to see a call on these."""
     return (
         torch.compiler.is_compiling()
-        or type(first) not in _PLAIN_TYPES
-        or type(second) not in _PLAIN_TYPES
+        or not _PLAIN_TYPES.issuperset(map(type, tensors))
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
     )
 
 
-def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+def run(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensors:
+    """The forward pass's outputs, with autograd."""
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands.values())
+    keeps = trains or "w_in" not in operands or "w_out" not in operands
+    if needs_dispatcher(operands.values()):
+        results = experts(list(operands.values()), " ".join(operands.keys()), keeps, *settings, *router)
+    elif trains:  # The dispatcher would cost a small call as much as its kernels do.
+        results = _Experts.apply(tuple(operands), settings, router, *operands.values())
+    else:
+        return passes.forward(operands, settings, router, keeps)
+    return {name: results[place] for place, name in enumerate(_output_names(operands, router))}
+
+
+def _output_names(operands: Tensors, router: RouterSettings) -> list[str]:
+    """The first of a pass's results. The rest are only kept for the backward pass."""
+    if "w_out" not in operands:
+        return ["z", "plan"]
+    if not router.top_k:
+        return ["y"]
+    names = ["y", "chosen"] if "logits" in operands else ["y", "logits", "chosen"]
+    return names + ["counts"] * router.counts + ["loss"] * bool(router.balance_loss or router.z_loss)
+
+
+def _unflatten(tensors: Sequence[Any], names: str, fields: Sequence[Any]) -> tuple[Any, Settings, RouterSettings]:
+    count = len(Settings._fields)
+    return dict(zip(names.split(), tensors, strict=True)), Settings(*fields[:count]), RouterSettings(*fields[count:])
+
+
+def _forward(tensors: list[Tensor], names: str, keeps: bool, *fields: Any) -> list[Tensor]:
+    return list(passes.forward(*_unflatten(tensors, names, fields), keeps).values())
+
+
+def _new_results(tensors: list[Tensor], names: str, keeps: bool, *fields: Any) -> list[Tensor]:
+    operands, settings, router = _unflatten(tensors, names, fields)
+    return list(passes.new_results(operands, passes.sizes_of(operands, settings, router), router, keeps).values())
+
+
+def _backward(tensors: list[Tensor], names: str, wanted: str, *fields: Any) -> list[Tensor]:
+    named, settings, router = _unflatten(tensors, names, fields)
+    return list(passes.backward(named, wanted.split(), settings, router, {}).values())
+
+
+def _new_gradients(tensors: list[Tensor], names: str, wanted: str, *fields: Any) -> list[Tensor]:
+    return list(passes.new_gradients(_unflatten(tensors, names, fields)[0], wanted.split()).values())
+
+
+def _flops(tensors: list[Tensor], names: str, wanted: bool | str, *fields: Any, **_: Any) -> int:
+    """Each matrix has a product, and in the backward pass another for its own gradient."""
+    named, settings, router = _unflatten(tensors, names, fields)
+    sizes = passes.sizes_of(named, settings, router)
+    inner, routed = sizes.hidden * sizes.intermediate, sizes.tokens * sizes.top_k
+    products = {"w_in": routed * inner * (1 + settings.gated), "w_out": routed * inner}
+    for name, tensor in named.items():
+        if name.startswith(("shared", "router_weight", "lora")):
+            products[name] = tensor.shape[-2] * tensor.shape[-1] * (routed if tensor.dim() == 3 else sizes.tokens)
+    counted = [name for name in products if name in named]
+    if isinstance(wanted, str):
+        only_for_x = () if "x" in wanted.split() else ("w_in", "shared_in", "lora_a_in", "router_weight")
+        counted = [name for name in counted if name not in only_for_x] + wanted.split()
+    return 2 * sum(products.get(name, 0) for name in counted)
+
+
+def _define(name: str, option: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    schema = f"{name}(Tensor[] tensors, str names, {option}, {_SETTINGS}) -> Tensor[]"
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, real, "CUDA")
     torch.library.register_fake(f"moecore::{name}", fake, lib=_library)
+    register_flop_formula(getattr(torch.ops.moecore, name), get_raw=True)(_flops)
     return getattr(torch.ops.moecore, name).default
 
 
-def _experts(
-    x: Tensor,
-    expert_ids: Tensor,
-    weights: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
-    b_in: Tensor | None,
-    b_out: Tensor | None,
-    *options: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    fused, keeps = options[:-1], options[-1]
-    z, plan = passes.new_kept(x, expert_ids, w_in, keeps)
-    kept = (z, plan) if keeps else (None, None)
-    return passes.infer(x, expert_ids, weights, w_in, w_out, b_in, b_out, fused, kept), z, plan
+experts = _define("experts", "bool keeps", _forward, _new_results)
+experts_backward = _define("experts_backward", "str wanted", _backward, _new_gradients)
 
 
-def _backward(dy: Tensor, z: Tensor | None, plan: Tensor, *rest: Any) -> list[Tensor]:
-    """The wanted gradients of the whole layer or, without one of the matrices, of the other's half."""
-    inputs, wanted, fused = rest[:6], rest[6], rest[7:]
-    if z is not None:
-        results = passes.backward(dy, z, plan, inputs, wanted, fused)
-    elif inputs[2] is not None:
-        results = passes.project_in_backward(dy, plan, inputs, wanted)
-    else:
-        results = passes.project_out_backward(dy, plan, inputs, wanted)
-    return [result for result in results if result is not None]
-
-
-experts = _define(
-    "experts",
-    "(Tensor x, Tensor expert_ids, Tensor weights, Tensor w_in, Tensor w_out, Tensor? b_in, Tensor? b_out, "
-    f"{_FUSED}, bool keeps) -> (Tensor, Tensor, Tensor)",
-    _experts,
-    lambda x, expert_ids, weights, w_in, *rest: (x.new_empty(x.shape), *passes.new_kept(x, expert_ids, w_in, rest[-1])),
-)
-project_in = _define(
-    "project_in",
-    "(Tensor x, Tensor expert_ids, Tensor weights, Tensor w_in, Tensor? b_in) -> (Tensor, Tensor)",
-    passes.project_in,
-    lambda x, expert_ids, weights, w_in, b_in: passes.new_kept(x, expert_ids, w_in, keeps=True),
-)
-project_out = _define(
-    "project_out",
-    "(Tensor activations, Tensor plan, Tensor weights, Tensor w_out, Tensor? b_out) -> Tensor",
-    passes.project_out,
-    lambda activations, plan, weights, w_out, b_out: activations.new_empty(weights.shape[0], w_out.shape[1]),
-)
-experts_backward = _define(
-    "experts_backward",
-    f"(Tensor dy, Tensor? z, Tensor plan, {_INPUTS}, bool[] wanted, {_FUSED}) -> Tensor[]",
-    _backward,
-    lambda dy, z, plan, *rest: [result for result in passes.new_gradients(rest[:6], rest[6]) if result is not None],
-)
-
-
-def _save(
-    ctx: Any, z: Tensor | None, plan: Tensor, inputs: Sequence[Any], places: Sequence[int | None], fused: Sequence[Any]
-) -> None:
-    """`places` says which of the op's arguments are x, the routing weights, w_in, w_out, b_in and b_out."""
-    ctx.save_for_backward(z, plan, *(None if place is None else inputs[place] for place in places))
+def _save(ctx: Any, operands: Tensors, results: Tensors, settings: Settings, router: RouterSettings) -> None:
+    saved = {name: tensor for name, tensor in (operands | results).items() if name not in _NOT_SAVED}
+    if "w_out" not in operands:
+        saved["z"] = results["plan"]  # It is not read, and the activation may change it in place.
+    ctx.save_for_backward(*saved.values())
     ctx.set_materialize_grads(False)
-    ctx.places, ctx.fused, ctx.argument_count = places, fused, len(inputs)
+    ctx.names = tuple(operands), tuple(results), tuple(saved)
+    ctx.settings = settings, router
 
 
-def _save_for_experts(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _, z, plan = output
-    ctx.mark_non_differentiable(z)
-    _save(ctx, z, plan, inputs, (0, 2, 3, 4, 5, 6), inputs[7:-1])
-    ctx.kept = inputs[-1]
+# The selection bias may be updated before the backward pass, which does not read it.
+_NOT_SAVED = frozenset(("expert_ids", "selection_bias", "mask", "y", "loss"))
 
 
-def _save_for_project_in(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _save(ctx, None, output[1], inputs, (0, 2, 3, None, 4, None), passes.IDENTITY)
-
-
-def _save_for_project_out(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    _save(ctx, None, inputs[1], inputs, (0, 2, None, 3, None, 4), passes.IDENTITY)
-
-
-def _differentiate(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    if not getattr(ctx, "kept", True):
+def _differentiate(
+    ctx: Any, d_results: Sequence[Tensor | None], needed: Sequence[bool], nodes: Sequence[Any] = ()
+) -> list[Tensor | None]:
+    """``nodes`` are those that autograd gives each operand's gradient to, where it may be added in place."""
+    operand_names, result_names, saved_names = ctx.names
+    if "plan" not in saved_names:
         raise RuntimeError("this call to moecore was traced without gradients; trace or export it with them enabled")
-    by_argument: list[Tensor | None] = [None] * ctx.argument_count
-    if dy is not None:
-        z, plan, *inputs = ctx.saved_tensors
-        wanted = [place is not None and ctx.needs_input_grad[place] for place in ctx.places]
-        run = experts_backward if torch.is_grad_enabled() or is_watched(dy, plan) else _backward
-        results = iter(run(dy, z, plan, *inputs, wanted, *ctx.fused))
-        for place, tensor, want in zip(ctx.places, inputs, wanted, strict=True):
-            if want:
-                by_argument[place] = next(results).to(tensor.dtype)
-    return tuple(by_argument)
+    differentiable = ("y", "logits", "loss") if "y" in result_names else ("z",)
+    given = zip(result_names, d_results, strict=False)
+    tensors = {"d_" + name: gradient for name, gradient in given if gradient is not None and name in differentiable}
+    if not tensors:
+        return [None] * len(operand_names)
+    tensors.update(zip(saved_names, ctx.saved_tensors, strict=True))
+    wanted = [name for name, is_needed in zip(operand_names, needed, strict=True) if is_needed]
+    if "y" in result_names and "d_y" not in tensors:
+        tensors["d_y"] = torch.zeros_like(tensors["x"])
+        wanted = [name for name in wanted if name in _ROUTER_INPUTS]
+
+    settings, router = ctx.settings
+    gradients: dict[str, Tensor | None] = {}
+    if torch.is_grad_enabled() or needs_dispatcher(tensors.values()):
+        found = experts_backward(list(tensors.values()), " ".join(tensors), " ".join(wanted), *settings, *router)
+        written = dict(zip(wanted, found, strict=True))
+    else:
+        by_name = {name: node for name, (node, _) in zip(operand_names, nodes, strict=False) if name in wanted}
+        sums = accumulation.find_sums(by_name, passes.like(tensors).dtype)
+        written = passes.backward(dict(tensors), wanted, settings, router, sums)
+        gradients = {name: accumulation.after_adding(by_name[name].variable, total) for name, total in sums.items()}
+    for name, gradient in written.items():
+        gradients[name] = passes.in_shape(name, gradient, tensors[name])
+    return [gradients.get(name) for name in operand_names]
 
 
-class UnwatchedExperts(torch.autograd.Function):
+class _Experts(torch.autograd.Function):
     """The `experts` operator without the dispatcher."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        output = _experts(*arguments)
-        _save_for_experts(ctx, arguments, output)
-        return output
+    def forward(
+        ctx: Any, names: tuple[str, ...], settings: Settings, router: RouterSettings, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        operands = dict(zip(names, tensors, strict=True))
+        results = passes.forward(operands, settings, router, True)
+        _save(ctx, operands, results, settings, router)
+        return tuple(results[name] for name in _output_names(operands, router))
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, None, *_differentiate(ctx, d_outputs, ctx.needs_input_grad[3:], ctx.next_functions)
+
+
+def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    operands, settings, router = _unflatten(inputs[0], inputs[1], inputs[3:])
+    names = passes.result_names(operands, passes.sizes_of(operands, settings, router), router, inputs[2])
+    ctx.mark_non_differentiable(*output[len(_output_names(operands, router)) :])
+    _save(ctx, operands, dict(zip(names, output, strict=True)), settings, router)
+    ctx.needed = [tensor.requires_grad for tensor in operands.values()]
+
+
+def _differentiate_operator(ctx: Any, d_results: list[Tensor | None]) -> tuple[Any, ...]:
+    return _differentiate(ctx, d_results, ctx.needed), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def _refuse_second_order(ctx: Any, *_: Any) -> None:
     raise RuntimeError("moecore's kernels have no second derivative; backend='torch' has")
 
 
-torch.library.register_autograd(experts, _differentiate, setup_context=_save_for_experts, lib=_library)
-torch.library.register_autograd(project_in, _differentiate, setup_context=_save_for_project_in, lib=_library)
-torch.library.register_autograd(project_out, _differentiate, setup_context=_save_for_project_out, lib=_library)
+torch.library.register_autograd(experts, _differentiate_operator, setup_context=_save_for_operator, lib=_library)
 torch.library.register_autograd(experts_backward, _refuse_second_order, lib=_library)

@@ -10,6 +10,7 @@ import torch
 import moecore
 from moecore import reference
 from moecore.activations import resolve
+from tests.moecore.weights.cases import checkpoint
 
 CLAMPED = moecore.Activation("silu", gated=True, alpha=1.702, limit=7.0, up_offset=1.0)
 on_kernels = functools.partial(moecore.experts, backend="cuda")
@@ -93,6 +94,48 @@ def assert_accurate(actual, inputs, function=reference.experts, **options):
     by_norm, by_row = (0.005, 0.03) if actual["y"].dtype == torch.bfloat16 else (0.001, 0.004)
     found = errors(actual, inputs, function, **options)
     assert all(norm <= by_norm and row <= by_row for norm, row in found.values()), found
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+class Variant:
+    """A case whose two projections may each be quantised, as a kind of checkpoint, and have an adapter of a rank."""
+
+    def __init__(self, case, kinds=(None, None), ranks=(0, 0)):
+        self.case, self.inputs, self.packed = case, case.inputs(), {}
+        for side, kind, rank in zip(("in", "out"), kinds, ranks, strict=True):
+            experts, rows, columns = self.inputs[f"w_{side}"].shape
+            if kind:
+                parts = checkpoint(kind, *self.inputs.pop(f"w_{side}").shape, "cuda")
+                self.packed[f"w_{side}"] = moecore.QuantizedWeights.from_parts(**parts)
+            if rank:  # Values that half types hold exactly, with b as PEFT lays it out.
+                a, b = (
+                    torch.randn(shape, device="cuda") for shape in ((experts, rank, columns), (rows, rank, experts))
+                )
+                self.inputs[f"lora_a_{side}"] = (a * columns**-0.5).to(case.dtype).float()
+                self.inputs[f"lora_b_{side}"] = (b * rank**-0.5).to(case.dtype).permute(2, 0, 1)
+
+    def on_kernels(self, backend="cuda", **inputs):
+        for side in "in", "out":
+            if f"lora_a_{side}" in inputs:
+                inputs[f"lora_{side}"] = moecore.LoRA(inputs.pop(f"lora_a_{side}"), inputs.pop(f"lora_b_{side}"), 0.7)
+        return moecore.experts(**{**self.case.options, **inputs, **self.packed}, backend=backend)
+
+    def merged(self, **inputs):
+        inputs.update({name: w.dequantize() for name, w in self.packed.items()})
+        for side in "in", "out":
+            if f"lora_a_{side}" in inputs:
+                update = inputs.pop(f"lora_b_{side}") @ inputs.pop(f"lora_a_{side}")
+                inputs[f"w_{side}"] = inputs[f"w_{side}"] + 0.7 * update
+        return reference.experts(**{**self.case.options, **inputs})
+
+    def results(self, frozen=(), **options):
+        return results(self.on_kernels, self.inputs, frozen, **options)
+
+    def errors(self, actual, **options):
+        return errors(actual, self.inputs, self.merged, **options)
 
 
 def poisoned(function, *arguments, **options):

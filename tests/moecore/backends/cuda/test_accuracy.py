@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 
 from moecore import reference
-from moecore.backends import cuda
 from tests.moecore.backends.cuda import cases
 from tests.moecore.backends.cuda.cases import Case, assert_accurate, on_kernels, poisoned, results
 
@@ -95,7 +94,7 @@ def test_every_slot_empty_gives_zeros():
 @both_families
 def test_any_activation_between_the_projections(sizes):
     def unfused(**inputs):
-        return cuda.experts_unfused(**inputs, activation=lambda z: F.silu(z.chunk(2, -1)[0]) * z.chunk(2, -1)[1])
+        return on_kernels(**inputs, activation=lambda z: F.silu(z.chunk(2, -1)[0]) * z.chunk(2, -1)[1])
 
     inputs = Case(*sizes, dtype=torch.float16, biased=True, routing="holes").inputs()
     assert_accurate(poisoned(results, unfused, inputs), inputs)

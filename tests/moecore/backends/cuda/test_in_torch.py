@@ -1,14 +1,18 @@
 """The kernels among torch's strides, streams, graphs, compiler and allocator."""
 
+import ctypes
+import math
 import threading
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils.flop_counter import FlopCounterMode
 
-from moecore.activations import ACTIVATIONS
-from moecore.backends.cuda import ops, passes
+from moecore.backends.cuda import ops
+from moecore.backends.cuda.call import RouterSettings, Settings
 from tests.moecore.backends.cuda import cases
-from tests.moecore.backends.cuda.cases import Case, assert_accurate, on_kernels, poisoned, results
+from tests.moecore.backends.cuda.cases import Case, assert_accurate, assert_same, on_kernels, poisoned, results
 
 pytestmark = pytest.mark.gpu
 
@@ -16,10 +20,6 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(params=[cases.DECODE, cases.LARGE], ids=["decode", "large"])
 def inputs(request):
     return Case(*request.param, biased=True).inputs()
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def padded(tensor, before, after):
@@ -83,8 +83,35 @@ def test_keeps_only_z_for_backward_and_nothing_without_it():
 def test_autocast(inputs):
     with torch.autocast("cuda", torch.bfloat16):
         found = results(on_kernels, cases.in_float32(inputs))
-    assert found["w_in"].dtype == torch.float32
-    assert_same({name: value.float() for name, value in found.items()}, cases.in_float32(results(on_kernels, inputs)))
+    assert found["w_in"].dtype == torch.float32 and not torch.equal(found["w_in"], found["w_in"].bfloat16().float())
+    expected = results(on_kernels, inputs)
+    assert_same({name: value.to(expected[name].dtype) for name, value in found.items()}, expected)
+
+
+def test_any_argument_may_be_a_subclass_with_no_memory_of_its_own(inputs):
+    for name, value in inputs.items():
+        assert_same(on_kernels(**{**inputs, name: AsyncCollectiveTensor(value)}), on_kernels(**inputs))
+
+
+def test_the_flop_counter_sees_the_experts(inputs):
+    with FlopCounterMode(display=False) as counter:
+        results(on_kernels, inputs)
+    assert counter.get_total_flops() == 3 * 2 * inputs["expert_ids"].numel() * 3 * inputs["w_out"][0].numel()
+
+
+def test_leaves_the_current_context_as_it_found_it(inputs):
+    driver, original, other, after = ctypes.CDLL("libcuda.so.1"), *(ctypes.c_void_p() for _ in range(3))
+    expected = on_kernels(**inputs)
+    driver.cuCtxGetCurrent(ctypes.byref(original))
+    assert driver.cuCtxCreate_v2(ctypes.byref(other), 0, torch.cuda.current_device()) == 0
+    try:
+        found = on_kernels(**inputs)
+        driver.cuCtxGetCurrent(ctypes.byref(after))
+    finally:
+        driver.cuCtxDestroy_v2(other)
+        driver.cuCtxSetCurrent(original)
+    assert after.value == other.value
+    assert_same(found, expected)
 
 
 def test_a_side_stream(inputs):
@@ -130,19 +157,28 @@ def test_compiles_once_for_any_token_count():
             assert_same(results(compiled, inputs), results(on_kernels, inputs))
 
 
+def check_operator(operands, gated, router=RouterSettings()):  # noqa: B008
+    tensors = [value.detach().requires_grad_(value.is_floating_point()) for value in operands.values()]
+    settings = Settings(int(gated), gated, False, 1.0, math.inf, 0.0, False, "", 1.0, "", 1.0)
+    arguments = tensors, " ".join(operands), True, *settings, *router
+    # Poisoned, the unused parts of what is kept are the same in every run. Those parts have no gradient to check.
+    checks = "test_schema", "test_autograd_registration", "test_faketensor"
+    poisoned(torch.library.opcheck, ops.experts, arguments, test_utils=checks)
+    return ops.experts(*arguments)
+
+
 def test_opcheck(inputs):
-    tensors = [value.requires_grad_(value.is_floating_point()) for value in inputs.values()]
-    # Poisoned, the unused end of the plan is the same in every run.
-    poisoned(torch.library.opcheck, ops.experts, (*tensors, *passes.describe(ACTIVATIONS["swiglu"], False), True))
+    check_operator(inputs, gated=True)
+    del inputs["expert_ids"], inputs["weights"]
+    router = RouterSettings(top_k=2, counts=True, balance_loss=0.01)
+    check_operator({**inputs, "router_weight": inputs["w_in"][:, 0].contiguous()}, True, router)
 
 
 def test_opcheck_of_the_two_halves():
     inputs = Case(*cases.LARGE, "relu", biased=True).inputs()
-    x, ids, weights, w_in, w_out, b_in, b_out = (v.requires_grad_(v.is_floating_point()) for v in inputs.values())
-    first = (x, ids, weights.detach(), w_in, b_in)
-    poisoned(torch.library.opcheck, ops.project_in, first)
-    z, plan = ops.project_in(*first)
-    poisoned(torch.library.opcheck, ops.project_out, (z.detach().requires_grad_(), plan, weights, w_out, b_out))
+    second = {name: inputs.pop(name) for name in ("w_out", "b_out")}
+    z, plan = check_operator(inputs, gated=False)
+    check_operator({"z": z, "plan": plan, "weights": inputs["weights"], **second}, gated=False)
 
 
 def test_a_second_derivative_is_refused(inputs):

@@ -9,11 +9,13 @@ import pytest
 import torch
 
 import moecore
-from moecore.activations import ACTIVATIONS
-from moecore.backends.cuda import call, library, passes
+from moecore.backends.cuda import call, library
 from moedoctor import store
 
-SWIGLU = passes.describe(ACTIVATIONS["swiglu"], interleaved=False)
+
+def new_call(*sizes, keeps=True):
+    swiglu = call.Settings(1, True, False, 1.0, float("inf"), 0.0, False, "", 1.0, "", 1.0)
+    return call.Call(False, keeps, 0, torch.bfloat16, call.Sizes(*sizes, 0, 0, 0), swiglu, call.RouterSettings())
 
 
 @pytest.fixture(autouse=True)
@@ -47,13 +49,22 @@ def test_a_truncated_library_is_named_and_not_loaded(loaded, tmp_path, monkeypat
 
 def test_both_sides_agree_on_the_sizes_past_32_bits(loaded):
     tokens, top_k, hidden, intermediate = 2**20, 8, 4096, 512
-    asked = call.Call(False, 0, torch.bfloat16, (tokens, top_k, hidden, intermediate, 64), SWIGLU).workspace_bytes
+    asked = new_call(tokens, top_k, hidden, intermediate, 64).workspace_bytes
     assert 0 < asked - 2 * tokens * top_k * (hidden + intermediate) < 2**20
+
+
+def test_inference_needs_bounded_memory_for_any_number_of_tokens(loaded):
+    assert all(new_call(2**power, 8, 2048, 768, 128, keeps=False).workspace_bytes < 2**30 for power in range(24))
+
+
+def test_a_field_that_the_library_lacks_cannot_be_set(loaded):
+    with pytest.raises(AttributeError):
+        loaded.call_type().first.matrices = 0
 
 
 def test_too_many_slots_are_refused(loaded):
     with pytest.raises(ValueError, match="T=536870912 and K=4"):
-        call.Call(False, 0, torch.bfloat16, (2**29, 4, 8, 8, 8), SWIGLU)
+        new_call(2**29, 4, 8, 8, 8)
 
 
 def test_the_compiler_left_the_tensor_cores_asynchronous(built_store):

@@ -30,7 +30,7 @@ def test_is_clean(tool):
 if __name__ == "__main__":
     import torch
 
-    from tests.moecore.backends.cuda import cases
+    from tests.moecore.backends.cuda import cases, test_fused
 
     # Under the tool, autograd's thread can still be running when the interpreter ends, which aborts the process.
     torch.autograd.set_multithreading_enabled(False)
@@ -43,5 +43,15 @@ if __name__ == "__main__":
     for case in [*cases.LAYOUTS, *cases.IN_SHARES, *cases.COMBINED_BESIDE[:2], *others]:
         cases.results(cases.on_kernels, case.inputs(), **case.options)
     cases.results(cases.on_kernels, cases.Case(1000, 8, 8, 300, 8).inputs())
+    for sizes in cases.DECODE, cases.LARGE:
+        for kinds in ("fp8", "mxfp4"), ("nvfp4", "int4-half-zeros"), ("nf4", "int4"), (None, None):
+            cases.Variant(cases.Case(*sizes, routing="holes"), kinds, (16, 72)).results()
+    variant = cases.Variant(cases.Case(701, 328, 320, 5, 3), ("fp8", "fp8"))
+    variant.on_kernels(**variant.inputs, fp8_activations=True)
+    for name, count in ("odd", 1500), ("deepseek", 3), ("by-score", 300), ("next", 2100):
+        layer, x = test_fused.layer_and_tokens(name, count)
+        for _ in range(2):
+            y, loss = layer(x.requires_grad_(), return_loss=True)
+            (y.sum() + loss).backward()
     torch.cuda.synchronize()
     print("all ran")

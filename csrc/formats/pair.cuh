@@ -1,0 +1,95 @@
+// Arithmetic on two 16-bit weights in one register, from which the formats' decoders are made.
+//
+// A format has kBits, kPlanes (of scales, then of zero points or tensor scales) and decode(codes, words, column,
+// packing, pairs). That turns a lane's codes for 32 columns, from `column` on, into four pairs of weights: pair j is
+// for the columns from 8j. The low and the high halves may belong to different rows, so each has its own scale words.
+// The pairs come out too small by kShortfall, which the product makes up in float32.
+#pragma once
+
+#include "common/vector.cuh"
+
+namespace moecore::formats {
+
+struct Words {
+  uint32_t low, high;
+};
+
+struct ScaleWords {
+  Words scales, extra;
+};
+
+__host__ __device__ constexpr uint32_t both(uint32_t half) { return half * 0x10001u; }
+constexpr uint32_t kSigns = both(0x8000);
+
+template <class T, int kExponent>
+constexpr uint32_t kPowerOfTwo = both(kIsBfloat16<T> ? (127 + kExponent) << 7 : (15 + kExponent) << 10);
+
+template <class T>
+__device__ inline uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (kIsBfloat16<T>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  }
+  return a;
+}
+
+template <class T>
+__device__ inline uint32_t multiply(uint32_t a, uint32_t b) {
+  return multiply_add<T>(a, b, kSigns);
+}
+
+// As __byte_perm, but a selector with its fourth bit set repeats the byte's sign.
+__device__ inline uint32_t pick_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(selectors));
+  return a;
+}
+
+// Byte `place` of each word, with its sign repeated to fill 16 bits.
+__device__ inline uint32_t signed_bytes(Words words, int place) {
+  return pick_bytes(words.low, words.high, 0xc480 + 0x1111 * place);
+}
+
+// Two float32 scales. In bfloat16 each is the sum of two terms, so that a weight is rounded only once.
+template <class T>
+class Factor {
+ public:
+  __device__ Factor(float low, float high) : leading_(pack<T>(low, high)) {
+    if (kIsBfloat16<T>) rest_ = pack<T>(low - unpack<T>(leading_).x, high - unpack<T>(leading_).y);
+  }
+
+  __device__ static Factor of(Words floats, float times) {
+    return {__uint_as_float(floats.low) * times, __uint_as_float(floats.high) * times};
+  }
+
+  __device__ uint32_t operator()(uint32_t pair) const {
+    return kIsBfloat16<T> ? multiply_add<T>(pair, leading_, multiply<T>(pair, rest_)) : multiply<T>(pair, leading_);
+  }
+
+ private:
+  uint32_t leading_, rest_;
+};
+
+// A narrow float's bits, moved into a 16-bit float's, make its value times a small power of two. The scale undoes that.
+// In bfloat16 it leaves the last 2^32 to the product, or scales from 4 up would overflow.
+template <class T>
+constexpr float kShortfallOfMovedBits = kIsBfloat16<T> ? 0x1p32f : 1.0f;
+
+// From signed_bytes. The values are too small by 2^120 in bfloat16, and by 2^8 in float16.
+template <class T>
+__device__ inline uint32_t e4m3_pair(uint32_t bytes) {
+  return kIsBfloat16<T> ? bytes << 4 & both(0x87f0) : bytes << 7 & both(0xbf80);
+}
+
+// Code j of each half. The values are too small by 2^126 in bfloat16, and right in float16.
+template <class T>
+__device__ inline uint32_t e2m1_pair(uint32_t codes, int j) {
+  constexpr int kToMagnitude = kIsBfloat16<T> ? 6 : 9;
+  const uint32_t nibbles = codes >> j / 2 * 8 & both(15) << j % 2 * 4;
+  // One product makes two copies, of which the upper gives the sign and the lower the magnitude.
+  if (kIsBfloat16<T>) return nibbles * ((1 << 12 | 1 << kToMagnitude) >> j % 2 * 4) & both(0x8000 | 7 << kToMagnitude);
+  const uint32_t sign = nibbles << (12 - j % 2 * 4) & kSigns;
+  return multiply<T>(sign | (nibbles << (kToMagnitude - j % 2 * 4) & both(7 << kToMagnitude)), kPowerOfTwo<T, 14>);
+}
+
+}  // namespace moecore::formats

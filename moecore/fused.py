@@ -1,0 +1,171 @@
+"""The built-in router, the experts and the shared expert as one call into the kernels.
+
+Whatever is left out here takes the modules' own ``forward``, which also raises the errors and the warnings.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from moecore import packed
+from moecore.activations import Activation, resolve
+from moecore.arguments import check_matrices
+from moecore.backends import cuda
+from moecore.expert_bank import ExpertBank, SharedExpert
+from moecore.modules import runs_only_its_class
+from moecore.precision import autocast_dtype, autocast_to, without_autocast
+from moecore.routing.protocol import Loss, Peers
+from moecore.routing.router import Choices, Router
+from moecore.weights import Projection
+
+_SCORES = {"softmax": 0, "sigmoid": 1, "sqrtsoftplus": 2}
+
+
+class Fused(NamedTuple):
+    y: Tensor
+    includes_shared: bool
+    loss: Loss | None
+    counts: Tensor | None  # each expert's chosen slots, and then each one's served slots
+
+
+def run(
+    router: nn.Module, bank: nn.Module, shared: nn.Module | None, tokens: Tensor, mask: Tensor | None, counts: bool
+) -> Fused | None:
+    """The layer's output for ``tokens`` [T, H], or None where the kernels cannot run all of it."""
+    if (
+        type(router) is not Router
+        or type(bank) is not ExpertBank
+        or bank.backend == "torch"
+        or bank.sharding is not None
+    ):
+        return None
+    activation = resolve(bank.activation)
+    if not (isinstance(activation, Activation) and _kernels_route_as(router) and runs_only_its_class(bank)):
+        return None
+    dtype = autocast_dtype(tokens)
+    x = tokens if dtype is None else autocast_to(tokens, dtype)
+    first = _projection(packed.matrix(bank, "w_in"), bank.b_in, dtype)
+    second = _projection(packed.matrix(bank, "w_out"), bank.b_out, dtype)
+    if not _fit(x, dtype, *first[:2], *second[:2]) or cuda.why_not(x, first, second) is not None:
+        return None
+    check_matrices(x.shape[1], first.matrix, second.matrix, first.bias, second.bias, activation, False)
+    if second.matrix.shape[0] != router.num_experts:
+        return None
+
+    operands = {"x": x, **_router_operands(router, tokens, x)}
+    if mask is not None:
+        operands["mask"] = mask
+    if shared is not None:
+        operands.update(_shared_operands(shared, router, activation, first, second))
+    settings = _settings(router, counts)
+    routed = cuda.routed_experts(operands, settings, first, second, activation, False, bank.fp8_activations)
+    if router.demand is not None and router.training and routed.counts is not None:
+        router.demand.add_counts(routed.counts, 0)
+
+    def loss(peers: Peers | None = None, sequence_length: int | None = None) -> Tensor:
+        if peers is None and own_loss is not None:
+            return own_loss
+        return router.loss(Choices(chosen_ids.long(), None, logits, logits, None, mask), peers, sequence_length)
+
+    _, logits, chosen_ids, _, own_loss = routed  # The loss may be kept for long, and must not hold the output.
+    return Fused(routed.y, "shared_in" in operands, loss if router.has_loss else None, routed.counts)
+
+
+def _kernels_route_as(router: Router) -> bool:
+    options = router.options
+    if (
+        options.select != "top_k"
+        or options.importance_loss
+        or (router.training and (options.noise or options.random_second))
+    ):
+        return False
+    return cuda.takes_router(router.num_experts, router.top_k, options.groups or 0, 0) and runs_only_its_class(router)
+
+
+def _projection(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Projection:
+    return Projection(matrix, bias if bias is None or dtype is None else autocast_to(bias, dtype))
+
+
+def _fit(x: Tensor, autocast: torch.dtype | None, *parameters: object) -> bool:
+    """Whether they are on x's device, and have its type or one that autocast casts."""
+    for each in parameters:
+        if each is not None and each.device != x.device:  # type: ignore[attr-defined]
+            return False
+        if (
+            isinstance(each, Tensor)
+            and each.dtype is not x.dtype
+            and (autocast is None or each.dtype is not torch.float32)
+        ):
+            return False
+    return True
+
+
+def _router_operands(router: Router, tokens: Tensor, x: Tensor) -> dict[str, Tensor]:
+    """The kernels multiply half types. Other logits, as those of a float32 router under autocast, come from torch."""
+    weight, bias, selection_bias = router.weight, router.bias, router.selection_bias
+    is_plain = weight is not None and tokens.dtype is x.dtype and not (router.training and router.options.jitter)
+    if is_plain and _fit(x, None, weight, bias) and weight.shape == (router.num_experts, x.shape[1]):  # type: ignore[union-attr]
+        operands = {"router_weight": weight} if bias is None else {"router_weight": weight, "router_bias": bias}
+    else:
+        with without_autocast(tokens):
+            operands = {"logits": router.score(tokens)[0].float()}
+    if selection_bias is not None:
+        operands["selection_bias"] = selection_bias.to(x.device, torch.float32)
+    return operands  # type: ignore[return-value]
+
+
+def _shared_operands(
+    shared: nn.Module, router: Router, activation: Activation, first: Projection, second: Projection
+) -> dict[str, Tensor]:
+    """Its matrices, where the kernels can take it as so many more experts of the same kind."""
+    if (
+        type(shared) is not SharedExpert
+        or not runs_only_its_class(shared)
+        or resolve(shared.activation) is not activation
+    ):
+        return {}
+    w_in, w_out = shared.w_in, shared.w_out
+    for own, (matrix, bias, _) in (w_in, first), (w_out, second):
+        if not isinstance(matrix, Tensor) or bias is not None or not matrix.is_contiguous():
+            return {}
+        if (
+            own.dtype is not matrix.dtype
+            or own.device != matrix.device
+            or (own.requires_grad and not matrix.requires_grad)
+        ):
+            return {}
+    (_, width, hidden), intermediate = first.matrix.shape, second.matrix.shape[2]
+    count = w_out.shape[1] // intermediate
+    if (w_in.shape, w_out.shape) != (
+        (count * width, hidden),
+        (hidden, count * intermediate),
+    ) or shared.b_in is not None:
+        return {}
+    if not cuda.takes_router(router.num_experts, router.top_k, 0, count):
+        return {}
+    if count > 1 and activation.gated:  # It holds all the gates and then all the ups.
+        w_in = w_in.reshape(2, count, -1).transpose(0, 1).reshape(w_in.shape)
+    return {"shared_in": w_in, "shared_out": w_out}
+
+
+def _settings(router: Router, counts: bool) -> cuda.RouterSettings:
+    options, training = router.options, router.training
+    capacity = router.capacities[training]
+    # Inference seldom asks for its loss, which torch can work out later from the logits.
+    sums_loss = router.has_loss and not options.sequence_balance_loss and (training or torch.is_grad_enabled())
+    return cuda.RouterSettings(
+        router.top_k,
+        counts or sums_loss or capacity is not None or (training and router.demand is not None),
+        _SCORES[options.score],
+        options.groups or 0,
+        options.top_groups or 0,
+        router.renormalize,
+        float(options.scale),
+        *(capacity or (0, 1)),
+        capacity is not None and options.drop == "score",
+        float(options.balance_coefficient) if sums_loss else 0.0,
+        float(options.z_loss) if sums_loss else 0.0,
+    )

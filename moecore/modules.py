@@ -1,0 +1,20 @@
+"""When the kernels may do a module's work without calling it."""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.nn.modules import module as _torch_module
+
+
+def runs_only_its_class(module: nn.Module) -> bool:
+    """Whether a call would run the class's ``forward`` and nothing else. A hook expects its call too."""
+    return "forward" not in module.__dict__ and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _torch_module._global_forward_hooks
+        or _torch_module._global_forward_pre_hooks
+        or _torch_module._global_backward_hooks
+        or _torch_module._global_backward_pre_hooks
+    )
