@@ -84,7 +84,7 @@ class Audit:
         admitted = [each for each in _with_consequences(logged) if each.id == "extension.degraded"]
         evidence = [line for each in admitted for line in each.evidence[:1]]
         evidence += [line.strip() for line in re.findall(r"(?m)^\s*FAILED: .*", log)[:1]]
-        lacks = None if self._compiles_at_first_use else self._lacks(needs)
+        lacks = self._lacks(needs) if needs.has_build and not self._compiles_at_first_use else None
         if evidence or lacks:
             causes = [each for each in logged if each.id != "extension.degraded" and each.severity == "error"]
             yield from (replace(cause, consequences=()) for cause in causes)

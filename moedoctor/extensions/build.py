@@ -143,7 +143,9 @@ class Build:
         return False
 
     def _mirror(self) -> None:
-        edited = {each.file: each.original for each in self.records if each.edited}
+        # An edit is kept only if the build then succeeded.
+        records = self.records if any(self._work.glob("wheel/*.whl")) else []
+        edited = {each.file: each.original for each in records if each.edited}
         mirror(self._tree.root, self._copy, self._tree.inner, edited)
 
     def _variables(self) -> dict[str, str]:

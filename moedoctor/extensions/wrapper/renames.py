@@ -56,7 +56,7 @@ RENAMES = (
         "data_ptr<T>()",
         r"((?:\.|->)(?:template\s+)?)data(?=<[\w:\s]+>\(\))",
         r"\1data_ptr",
-        r"error.*(\bdata<|Tensor(Base)?::data\b|expected primary-expression before|type name is not allowed)",
+        r"error.*\n.*(\.|->)data<",
     ),
 )
 

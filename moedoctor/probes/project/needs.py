@@ -24,6 +24,8 @@ class Needs:
 
     units: tuple[Path, ...] = ()
     """The files that may be compiled."""
+    has_build: bool = False
+    """Whether a script or a build file sets out to compile any of them."""
     requires_cuda: bool = False
     """Whether a .cu file, or a file that includes CUDA's headers, is certain to be compiled."""
     cuda_headers: tuple[Use, ...] = ()

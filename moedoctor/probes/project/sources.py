@@ -85,6 +85,7 @@ class _Scan:
         """The words in the names from which scripts work out folders."""
         self.units: dict[Path, bool] = {}
         """Whether each is certain to be compiled."""
+        self.names_units = False
         self.standards: dict[tuple[Path, int], tuple[Use, bool]] = {}
         """For each list of flags, its last -std, and whether the list is nvcc's."""
         self.seen: set[tuple[Path, bool, bool]] = set()
@@ -197,6 +198,7 @@ class _Scan:
 
     def read_code(self) -> None:
         """Start from the files that the scripts name. If they name none, any file may or may not be compiled."""
+        self.names_units = bool(self.units)
         self.units = self.units or {path: False for path in self.files if path.suffix in UNITS}
         pending = [(path, certain, True) for path, certain in reversed(self.units.items())]
         while pending:
@@ -288,9 +290,10 @@ class _Scan:
         standards = (use for use, is_nvccs in self.standards.values() if users and (binds_nvcc or not is_nvccs))
         has_kernels = any(certain and path.suffix == ".cu" for path, certain in self.units.items())
         is_setups_own = re.search(r"Extension\(|ext_modules", self.setup) and not _STARTS_OTHER_BUILD.search(self.setup)
-        others = () if is_setups_own else (name for path, name in self.files.items() if path.name in OTHER_BUILD_FILES)
+        other_files = () if is_setups_own else tuple(name for path, name in self.files.items() if path.name in OTHER_BUILD_FILES)
         return Needs(
             units=tuple(self.units),
+            has_build=bool(self.names_units or is_setups_own or other_files),
             requires_cuda=has_kernels or any(use.certain for use in listed("cuda_header")),
             cuda_headers=unless_located("cuda_header", "computed_include_dir"),
             torch_headers=listed("torch_header"),
@@ -306,7 +309,7 @@ class _Scan:
             arch_lookalikes=() if self.uses["arch"] else listed("arch_lookalike"),
             absent_units=listed("absent_unit"),
             unread=tuple(self.unread),
-            other_build_files=tuple(others),
+            other_build_files=other_files,
         )
 
 
