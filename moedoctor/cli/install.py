@@ -93,7 +93,7 @@ def command(
         result = install(
             sources, options, display, dry_run=dry_run, allow_degraded=allow_degraded, repair=not no_repair
         )
-    if dry_run:
+    if dry_run and not exit_status(result.findings):
         ending = "A dry run: none of the project's code ran, so only an install shows whether it builds."
     elif result.installed:
         ending = f"Installed {result.installed} in {time.monotonic() - started:.0f} s."

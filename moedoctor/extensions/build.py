@@ -106,7 +106,9 @@ class Build:
                 print(line := redact(line), file=log)
                 if step := _STEP.match(line):
                     source = re.search(r"([^/\s]+\.c[a-z]*)'? -o ", step[3])
-                    self._reporter.progress(source[1] if source else step[3][:60], int(step[1]), int(step[2]))
+                    self._reporter.progress(
+                        source[1] if source else step[3].rpartition("/")[2][:60], int(step[1]), int(step[2])
+                    )
 
             try:
                 wheel, outcome = self.backend.build_wheel(self._variables(), on_line)

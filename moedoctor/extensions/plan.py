@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -127,7 +127,7 @@ class Planner:
             except BuildFailed as failure:
                 download = self._next_download(failure, tried)
                 if not (download and self.options.fetch_toolkit):
-                    raise BuildFailed(*(self._advised(each, download) for each in failure.findings)) from failure
+                    raise BuildFailed(*self._advised(failure.findings, download)) from failure
             tried.append(download)
             reporter.working(f"Fetching {download}")
             with Workspace(store.home()) as workspace:
@@ -171,18 +171,19 @@ class Planner:
         findings = [each for each in choice.findings if pointed_to or each.id != "toolkit.torch-mismatch"]
         return replace(plans[choice.toolchain], findings=(*findings, *self._warnings()))
 
-    def _advised(self, finding: Finding, download: fetch.Download | None) -> Finding:
-        """Offer --fetch-toolkit only where it can help. The choice of a toolchain offers it for `moedoctor build`."""
-        if FETCH_FIX not in finding.fixes and finding.id != "compiler.missing":
-            return finding
-        fixes = tuple(fix for fix in finding.fixes if fix != FETCH_FIX)
+    def _advised(self, findings: Sequence[Finding], download: fetch.Download | None) -> Iterator[Finding]:
+        """Say once how to get a toolchain. The choice of one offers --fetch-toolkit whether or not that can help."""
+        advice: tuple[Fix, ...] = ()
         if download:
             needs = "" if download.source == "pypi" or fetch.find_conda() else " It needs conda, mamba or micromamba."
-            fixes += (Fix(f"Add --fetch-toolkit, and moedoctor fetches {download} into its own store.{needs}"),)
-        elif finding.id.startswith("toolkit.") and not self.options.cuda_home:
+            advice = (Fix(f"Add --fetch-toolkit, and moedoctor fetches {download} into its own store.{needs}"),)
+        elif findings[0].id.startswith("toolkit.") and not self.options.cuda_home:
             setup = Setup(self.python.version, self.torch.version, self.torch.cuda, driver=self.driver.cuda)
-            fixes += make_fit(replace(setup, gpus=tuple(gpu.sm for gpu in self.driver.gpus)), replacing=("toolkit",))
-        return replace(finding, fixes=fixes)
+            advice = make_fit(replace(setup, gpus=tuple(gpu.sm for gpu in self.driver.gpus)), replacing=("toolkit",))
+        for each in findings:
+            if FETCH_FIX in each.fixes or each.id == "compiler.missing":
+                each, advice = replace(each, fixes=(*(fix for fix in each.fixes if fix != FETCH_FIX), *advice)), ()
+            yield each
 
     def _next_download(self, failure: BuildFailed, tried: list[fetch.Download]) -> fetch.Download | None:
         """The next download that may help."""

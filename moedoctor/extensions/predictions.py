@@ -75,7 +75,7 @@ def _absent_headers(plan: Plan, read: Project) -> Iterator[Finding]:
     env, torch = plan.variables.applied(), header_folder(plan.torch.path)
     folders = [*read.needs.include_dirs, torch, torch / "torch/csrc/api/include", *plan.python.include_dirs]
     folders += [plan.cuda_home / "include/cccl", plan.cuda_home / "include/nvtx3"] if plan.cuda_home else []
-    flags = [env["CXX"], "-x", "c++", "-std=c++2a", "-MM", "-MG", *(f"-I{folder}" for folder in folders)]
+    flags = [env["CXX"], "-x", "c++", "-std=c++2a", "-M", "-MG", *(f"-I{folder}" for folder in folders)]
 
     def absent(unit: Path) -> list[str]:
         listed = process.run([*flags, unit], timeout=process.TRIAL_TIMEOUT, env=env, cwd="/").stdout.partition(":")[2]

@@ -290,7 +290,9 @@ class _Scan:
         standards = (use for use, is_nvccs in self.standards.values() if users and (binds_nvcc or not is_nvccs))
         has_kernels = any(certain and path.suffix == ".cu" for path, certain in self.units.items())
         is_setups_own = re.search(r"Extension\(|ext_modules", self.setup) and not _STARTS_OTHER_BUILD.search(self.setup)
-        other_files = () if is_setups_own else tuple(name for path, name in self.files.items() if path.name in OTHER_BUILD_FILES)
+        other_files = (
+            () if is_setups_own else tuple(name for path, name in self.files.items() if path.name in OTHER_BUILD_FILES)
+        )
         return Needs(
             units=tuple(self.units),
             has_build=bool(self.names_units or is_setups_own or other_files),

@@ -66,7 +66,7 @@ def test_cmake_gets_its_tools_in_a_layer_the_archs_and_the_repairs(user):
         "architecture",
         *["hidden-kernels"] * report["plan"]["toolkit"]["version"].startswith("13"),
     ]
-    (layer,) = Path(report["log"]).parent.glob("tools/*")
+    (layer,) = (path.parent for path in Path(report["log"]).parent.glob("tools/*/helper.py"))
     assert sorted(os.listdir(layer)) == ["helper-0.1.dist-info", "helper.py"] and not [*user.site.glob("helper*")]
 
 

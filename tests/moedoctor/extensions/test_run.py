@@ -50,4 +50,4 @@ def test_it_plans_for_the_python_that_it_runs(user):
     env = {**user.env, "PATH": f"{user.python.parent}:{os.environ['PATH']}"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 1 and "CUDA 9.2" in " ".join(done.stderr.split())
-    assert "--fetch-toolkit" not in done.stderr, "it cannot fetch that"
+    assert "Add --fetch-toolkit" not in done.stderr, "it cannot fetch that"
