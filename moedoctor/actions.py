@@ -47,6 +47,8 @@ class Installer:
 class Action:
     changes_shell: ClassVar[bool] = False
     """Whether it must run in the user's own shell to have a lasting effect."""
+    is_search: ClassVar[bool] = False
+    """Whether it takes several attempts, so that its command is moedoctor's own."""
 
     @property
     def safety(self) -> Safety:
@@ -83,15 +85,16 @@ class UnsetVariable(Action):
 
 @dataclass(frozen=True)
 class PrependPath(Action):
-    """Put a folder first in a search path. It leaves no empty entry, which would mean the working directory."""
+    """Put folders first in a search path. It leaves no empty entry, which would mean the working directory."""
 
     name: str
-    folder: Path
+    folders: str | Path
+    """One, or several joined by colons."""
     changes_shell = True
 
     @property
     def command(self) -> str:
-        return f'export {self.name}={_line(self.folder)}"${{{self.name}:+:${self.name}}}"'
+        return f'export {self.name}={_line(self.folders)}"${{{self.name}:+:${self.name}}}"'
 
 
 @dataclass(frozen=True)
@@ -175,6 +178,37 @@ class Rebuild(Action):
     def command(self) -> str:
         options = ("--no-build-isolation", "--no-cache-dir", "--force-reinstall", "--no-deps")
         return _line(*self.installer.words("install", *options, *["--editable"] * self.editable, self.source))
+
+
+@dataclass(frozen=True)
+class FindWheel(Action):
+    """Install the release of a prebuilt package that imports with the installed torch, or else build one."""
+
+    installer: Installer
+    name: str
+    module: str
+    is_search = True
+
+    @property
+    def safety(self) -> Safety:
+        return "person" if self.installer.is_system else "packages"
+
+    @property
+    def command(self) -> str:
+        return _line("moedoctor", "fix", "--yes", "--python", self.installer.python, "--module", self.module)
+
+
+@dataclass(frozen=True)
+class Examine(Action):
+    """Look at another package, in which the fault lies."""
+
+    python: str
+    module: str
+    is_search = True
+
+    @property
+    def command(self) -> str:
+        return _line("moedoctor", "check", "--python", self.python, "--module", self.module)
 
 
 @dataclass(frozen=True)

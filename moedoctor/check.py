@@ -1,20 +1,26 @@
-"""Gather the facts of an environment."""
+"""`moedoctor check`: gather the facts of an environment, and judge them."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import platform
+import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import BinaryIO
 
 from moedoctor import store
-from moedoctor.catalog.packages import KNOWN_PACKAGES, compiled_names
-from moedoctor.facts import FLAG_VARIABLES, INCLUDE_VARIABLES, Facts, Request
-from moedoctor.findings import Finding
+from moedoctor.catalog.packages import IMPORT_NAMES, KNOWN_PACKAGES, compiled_names
+from moedoctor.catalog.variables import FLAG_VARIABLES, INCLUDE_VARIABLES
+from moedoctor.facts import Facts, LoggedFailure, Request
+from moedoctor.findings import Finding, Fix
 from moedoctor.kernels.survey import probe_kernels, stored_toolkits
+from moedoctor.probes.binaries.inventory import take_inventory
 from moedoctor.probes.binaries.leftovers import probe_jit_cache
 from moedoctor.probes.binaries.loader import Loader, loader_with_torch
 from moedoctor.probes.binaries.module import Module, probe_module
@@ -22,12 +28,22 @@ from moedoctor.probes.machine.compiler import Compiler, find_compilers
 from moedoctor.probes.machine.cuda_libraries import probe_runtime
 from moedoctor.probes.machine.driver import examine_driver
 from moedoctor.probes.machine.host import probe_host
-from moedoctor.probes.machine.python import Python, TorchImport, import_torch, probe_python
+from moedoctor.probes.machine.python import (
+    Python,
+    TorchImport,
+    active_environment,
+    find_copies,
+    import_torch,
+    probe_python,
+)
 from moedoctor.probes.machine.resources import probe_resources
 from moedoctor.probes.machine.search_paths import probe_search_paths, wheel_roots
 from moedoctor.probes.machine.toolkit import Toolkit, find_toolkits
 from moedoctor.probes.machine.torch_tools import ExtensionTools, predict_extension_tools
 from moedoctor.probes.project.survey import probe_project
+from moedoctor.rules import diagnose
+from moedoctor.rules.goals import commands_that_cure
+from moedoctor.rules.works import Works, what_works
 from moedoctor.system.files import matching, real
 from moedoctor.system.process import remembering_hangs, setting, threads, without_each
 from moedoctor.toolchain.trial import ExtensionTrial, try_extension
@@ -61,6 +77,84 @@ _RECORDED_VARIABLES = (
 )
 
 
+_LOG_TAIL_BYTES = 1 << 20
+_PACKAGE_FILE = re.compile(r'-packages/(\w+(?:/\w+)*)(?:(\.py", line [0-9]+, in <module>)|\.py"|[\w.-]*\.so\b)')
+_OF_IMPORTS = ("abi.", "loader.", "python.", "extension.", "link.symbol", "torch.api", "arch.not-in", "log.")
+
+
+@dataclass(frozen=True)
+class Report:
+    facts: Facts
+    findings: list[Finding]
+
+    @property
+    def works(self) -> Works:
+        return what_works(self.facts, self.findings)
+
+    @property
+    def cures(self) -> list[Fix]:
+        """The commands of moedoctor that would deal with these findings."""
+        return commands_that_cure(self.facts, self.findings)
+
+
+def examine(executable: str | Path, request: Request) -> Report:
+    facts = gather_facts(executable, request)
+    return Report(facts, diagnose(facts))
+
+
+def import_name(text: str) -> str:
+    """The name to import for what a user calls a package. Raises ValueError."""
+    name = IMPORT_NAMES.get(text.lower(), text.replace("-", "_"))
+    if not all(map(str.isidentifier, name.split("."))):
+        raise ValueError(f"{text!r} is not a name that Python can import")
+    return name
+
+
+def other_active_environment(python: Python) -> Path | None:
+    """The venv or conda environment that the user's shell has activated, unless it is this interpreter's."""
+    active = active_environment()
+    return active if active and python.prefix and real(active) != real(python.prefix) else None
+
+
+def read_failure(file: BinaryIO) -> LoggedFailure:
+    """Read a log. Raises ValueError, with words that follow "The log"."""
+    from moedoctor import logs  # Slow to import, and few checks have a log.
+
+    with tempfile.TemporaryFile() as copy:  # A pipe can be read only once.
+        shutil.copyfileobj(file, copy)
+        size = copy.tell()
+        copy.seek(0)
+        report = logs.read(copy)
+        copy.seek(max(size - _LOG_TAIL_BYTES, 0))
+        tail = copy.read().decode(errors="replace")
+    if report.is_empty:
+        raise ValueError("is empty. Errors go to stderr: capture them with `2>&1`")
+    path = os.path.abspath(name) if os.path.isfile(name := str(getattr(file, "name", ""))) else None
+    error = "".join(re.findall(r"\b\w*Error: .*", tail)[-1:])[:2000]
+    findings = tuple(report.findings)
+    if not findings and report.program_error:
+        findings = (Finding("log.unrecognised", "error", "The program itself failed", (report.program_error,)),)
+    is_build = re.search(r"setup\.py|cpp_extension|ninja: |nvcc ", tail)
+    if is_build or not (findings and findings[0].id.startswith(_OF_IMPORTS)):
+        return LoggedFailure(findings, error=error, path=path)
+    # A module that was being imported can be imported again. Of any other file, only its package can.
+    names = (
+        name.removesuffix("/__init__").removesuffix("/__main__").replace("/", ".") if importing else name.split("/")[0]
+        for name, importing in _PACKAGE_FILE.findall(tail)
+    )
+    modules = [each for each in dict.fromkeys(names) if each.partition(".")[0] not in ("torch", "pip", "nvidia")]
+    missing = re.findall(r"No module named '(\w+)", error)
+    last_frame = "".join(re.findall(r'File ".*', tail)[-1:]).rstrip()
+    at_import = "-packages/" in last_frame and last_frame.endswith("<module>") and "__main__" not in last_frame
+    return LoggedFailure(findings, tuple(modules), tuple(missing), error, path, at_import)
+
+
+def _named_in_log(log: LoggedFailure, python: Python) -> tuple[str, ...]:
+    """What to import to see the failure again: the package that it began in, and the one that it ended in."""
+    installed = [each for each in log.modules if python.copies.get(each.partition(".")[0])]
+    return tuple(dict.fromkeys([*installed[:1], *installed[-1:], *log.missing]))
+
+
 @contextlib.contextmanager
 def _off_the_import_path(project: Path | None) -> Iterator[None]:
     """Within this, child interpreters import nothing from the working directory, nor from `project` by PYTHONPATH."""
@@ -77,31 +171,44 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
     """Probes run side by side, so that the slow and the hung use up their time together."""
     request = request or Request()
     quick = request.quick
-    packages = [*(name.partition(".")[0] for name in request.modules), *([] if request.modules else KNOWN_PACKAGES)]
+    logged = (*request.log.modules, *request.log.missing) if request.log else ()
+    named = [name.partition(".")[0] for name in (*request.modules, *request.also_imported, *logged)]
+    if not quick:
+        with contextlib.suppress(OSError):  # It is reported with the other folders.
+            store.home().mkdir(parents=True, exist_ok=True)
     with _off_the_import_path(request.project), remembering_hangs(), threads() as pool:
         driver = pool.submit(examine_driver, start_cuda=not quick)
         tools = pool.submit(predict_extension_tools)
+        packages = [*named, *([] if request.modules else KNOWN_PACKAGES)]
         wanted = ["moecore", *packages, *(name for package in packages for name in compiled_names(package))]
         python = probe_python(executable, packages=wanted)
+        if request.log:
+            request = replace(request, modules=(*request.modules, *_named_in_log(request.log, python)))
         torch_import = pool.submit(_import_torch, python, request) if python.torch and not quick else None
         toolkits = pool.submit(find_toolkits, sys_path=python.sys_path, extra_roots=stored_toolkits())
         compilers = pool.submit(lambda: _compilers(toolkits.result()))
         kernels = pool.submit(
-            lambda: probe_kernels(driver.result(), python.torch, requested=request.archs, quick=quick)
+            lambda: probe_kernels(
+                driver.result(), python.torch, requested=request.archs, quick=quick or request.for_repair
+            )
         )
         resources = pool.submit(probe_resources, python)
         search = pool.submit(lambda: probe_search_paths(python, tools.result()))
         loader = loader_with_torch(python.executable, python.torch.path if python.torch else None)
-        trial = None if quick else pool.submit(lambda: _trial(python, tools.result(), loader, compilers.result))
+        tries = not quick and request.is_about_builds
+        trial = pool.submit(lambda: _trial(python, tools.result(), loader, compilers.result)) if tries else None
+        inventory = take_inventory(python)
+        others = [] if request.modules else [*KNOWN_PACKAGES, *inventory.compiled]
+        located = _with_copies_of(others, python)
+        imported = (*request.modules, *request.also_imported)
 
-        def examine(name: str) -> Module:
-            asked = name in request.modules
-            timeout = request.import_timeout if asked and not quick else None
-            module = probe_module(name, python, loader, asked=asked, import_timeout=timeout)
+        def examine_module(name: str) -> Module:
+            timeout = request.import_timeout if name in imported and not quick else None
+            module = probe_module(name, located, loader, asked=name in imported, import_timeout=timeout)
             return module.with_spares(_library_dirs(python, toolkits.result()))
 
-        installed = [name for name in packages if python.copies.get(name)]
-        modules = pool.map(examine, () if python.problem else request.modules or installed)
+        names = dict.fromkeys([*imported, *filter(located.copies.get, others)])
+        modules = pool.map(examine_module, () if python.problem else names)
         runtime = probe_runtime(python, loader, search.result())
         project = None
         if request.project:
@@ -112,7 +219,7 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
         return Facts(
             host=probe_host(),
             variables={name: os.environ[name] for name in _RECORDED_VARIABLES if name in os.environ},
-            python=python,
+            python=located,
             torch_import=torch_import.result() if torch_import else None,
             toolkits=toolkits.result(),
             compilers=compilers.result(),
@@ -125,10 +232,20 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
             trial=trial.result() if trial else None,
             resources=resources.result(),
             jit_cache=probe_jit_cache(python, loader) if python.torch else None,
-            modules=tuple(modules),
+            modules=tuple(each for each in modules if each.asked or each.name in KNOWN_PACKAGES or each.uses_gpu),
             project=project,
             home=store.home(),
+            packages=inventory,
         )
+
+
+def _with_copies_of(names: Sequence[str], python: Python) -> Python:
+    """Ask the interpreter where it finds these packages too."""
+    if python.problem or not (
+        new := [name for name in names if name not in python.copies and name not in KNOWN_PACKAGES]
+    ):
+        return python
+    return replace(python, copies={**find_copies(python, new), **python.copies})
 
 
 def _compilers(toolkits: Sequence[Toolkit]) -> tuple[Compiler, ...]:

@@ -12,6 +12,7 @@ from packaging.version import Version
 from moedoctor.catalog.compatibility import OLDEST_TORCH_FOR_MOECORE
 from moedoctor.catalog.judge import Conflict, Setup, judge
 from moedoctor.findings import Finding
+from moedoctor.probes.binaries.inventory import Inventory
 from moedoctor.probes.binaries.leftovers import JitCache
 from moedoctor.probes.binaries.module import Module
 from moedoctor.probes.machine.compiler import Compiler
@@ -21,15 +22,28 @@ from moedoctor.probes.machine.host import Host
 from moedoctor.probes.machine.python import Python, Torch, TorchImport
 from moedoctor.probes.machine.resources import Resources
 from moedoctor.probes.machine.search_paths import SearchPaths
-from moedoctor.probes.machine.toolkit import NVCC_FLAG_VARIABLES, Toolkit
+from moedoctor.probes.machine.toolkit import Toolkit
 from moedoctor.probes.machine.torch_tools import ExtensionTools
 from moedoctor.probes.project.survey import Project
 from moedoctor.system.process import IMPORT_TIMEOUT
 from moedoctor.toolchain.pair import Toolchain
 from moedoctor.toolchain.trial import ExtensionTrial
 
-FLAG_VARIABLES = ("CXX", "CXXFLAGS", "CFLAGS", "CPPFLAGS", *NVCC_FLAG_VARIABLES, "NVCC_FLAGS", "NVCCFLAGS", "CUDAFLAGS")
-INCLUDE_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "CUDA_INC_PATH")
+
+@dataclass(frozen=True)
+class LoggedFailure:
+    """What a log from this machine says."""
+
+    findings: tuple[Finding, ...]
+    modules: tuple[str, ...] = ()
+    """The installed packages that a failed import passed through, outermost first."""
+    missing: tuple[str, ...] = ()
+    """The package that it did not find."""
+    error: str = ""
+    """Its last exception."""
+    path: str | None = None
+    at_import: bool = False
+    """Whether importing `modules` is all that it takes to reach the line that failed."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,15 @@ class Request:
     quick: bool = False
     """Import nothing and compile nothing."""
     import_timeout: float = IMPORT_TIMEOUT
+    log: LoggedFailure | None = None
+    also_imported: tuple[str, ...] = ()
+    """Packages to import as those in `modules` are, without narrowing the check to them."""
+    for_repair: bool = False
+    """Leave out what was not asked about: moecore's kernels and, if only modules are named, the toolchain."""
+
+    @property
+    def is_about_builds(self) -> bool:
+        return not (self.for_repair and self.modules) or self.project is not None
 
 
 @dataclass(frozen=True)
@@ -92,6 +115,7 @@ class Facts:
     project: Project | None = None
     home: Path = Path()
     """moecore's store."""
+    packages: Inventory = field(default_factory=Inventory)
 
     @property
     def torch(self) -> Torch | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 
 from packaging.version import Version
@@ -18,9 +19,13 @@ GCC_FOR_NVCC = {"11.0": 5, "11.4": 6}
 GCC_FOR_TORCH_HEADERS = {"1.8": 5, "2.1": 7, "2.2.2": 9, "2.14": 11}
 
 
+parse_version = functools.cache(Version)
+"""The search reads the same few entries of these tables thousands of times."""
+
+
 def oldest_gcc(table: Mapping[str, int], version: Version | None) -> int:
     """0 where nothing is known."""
-    reached = (gcc for since, gcc in table.items() if version and version.release >= Version(since).release)
+    reached = (gcc for since, gcc in table.items() if version and version.release >= parse_version(since).release)
     return max(reached, default=0)
 
 
@@ -78,7 +83,7 @@ def toolkit_to_fetch(cuda: Version, gpus: Iterable[int] = (), glibc: Version | N
     """The release of `cuda`'s major version that is nearest to it, knows these GPUs and agrees with this glibc."""
     offered = [each for each in map(Version, FETCHABLE) if each.major == cuda.major]
     needs = [Version(FIRST_CUDA.get(str(sm), "0")) for sm in gpus]
-    needs += [oldest for since, oldest in CUDA_FOR_GLIBC.items() if glibc and glibc >= Version(since)]
+    needs += [oldest for since, oldest in CUDA_FOR_GLIBC.items() if glibc and glibc >= parse_version(since)]
     oldest = max((each for each in needs if each.major == cuda.major), default=Version("0"))
     offered = [each for each in offered if each >= oldest]
     return max((each for each in offered if each <= cuda), default=min(offered, default=None))

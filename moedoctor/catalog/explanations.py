@@ -281,7 +281,13 @@ EXPLANATIONS = {
         "A Python package is missing",
         "The project imports a package that it does not declare, or that was left out when it was installed. "
         "A release of that package that is too old has the same effect.",
-        "Install that package with the same interpreter: `python -m pip install NAME`.",
+        "Install that package into the same environment.",
+    ),
+    "python.version-conflict": Explanation(
+        "Two packages are of releases that do not fit",
+        "An installed package is too old or too new for another, or is left over from another release. pip only "
+        "warns when an install breaks the requirements of a package that was there before.",
+        "Install the release that the other package asks for. `python -m pip check` lists all such conflicts.",
     ),
     "python.import-failed": Explanation(
         "A package does not import",
@@ -398,6 +404,12 @@ EXPLANATIONS = {
         "A wheel or its dependencies could not be installed",
         "pip refused them, could not reach them, or would have had to replace torch. The environment is as it was.",
         "Cure what the evidence names, and install again. Nothing is compiled twice.",
+    ),
+    "install.lock-file": Explanation(
+        "A lock file would undo the change",
+        "`moedoctor fix` changed a package, and a lock file in the working directory or beside the environment lacks "
+        "that release. `uv sync`, `uv run` and their kin make the environment match the lock file again.",
+        "Require that release in the project, and update the lock file.",
     ),
     "install.torch-kept": Explanation(
         "The project asks for another torch",

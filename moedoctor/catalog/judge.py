@@ -10,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from moedoctor.catalog import compatibility as tables
+from moedoctor.catalog.compatibility import parse_version
 from moedoctor.catalog.known_bugs import KNOWN_BUGS, KnownBug
 from moedoctor.system.fatbin import GpuCode
 
@@ -107,8 +108,8 @@ def _driver(setup: Setup) -> Iterator[Conflict]:
 def _torch_code(setup: Setup) -> Iterator[Conflict]:
     codes = GpuCode.from_names(setup.torch_archs)
     for sm in setup.gpus if codes else ():
-        since = tables.JETSON.get(sm, Version("0"))
-        takes_desktop_code = since and (not setup.torch_cuda or setup.torch_cuda >= since)
+        since = tables.JETSON.get(sm, parse_version("0"))
+        takes_desktop_code = since and all(each >= since for each in (setup.torch_cuda, setup.driver) if each)
         if not any(each.runs_on(sm) and (takes_desktop_code or each.sm == sm or each.kind == "ptx") for each in codes):
             yield Conflict("arch.not-in-binary", f"torch {setup.torch} has no code for sm_{sm}", ("torch", "gpu"))
 
@@ -129,7 +130,11 @@ def _toolkit(setup: Setup) -> Iterator[Conflict]:
         targets = tuple(str(min(sm, newest)) for sm in setup.gpus)
     for target in targets:
         first = tables.FIRST_CUDA.get(target) or tables.FIRST_CUDA.get(target.rstrip("af"), "0")
-        if not Version(first) <= Version(tables.release(toolkit)) <= Version(tables.LAST_CUDA.get(target, "99")):
+        if (
+            not parse_version(first).release
+            <= toolkit.release[:2]
+            <= parse_version(tables.LAST_CUDA.get(target, "99")).release
+        ):
             yield Conflict("arch.unsupported", f"nvcc {toolkit} cannot compile for sm_{target}", ("toolkit", "gpu"))
 
 

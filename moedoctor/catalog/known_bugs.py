@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
+
+_specifier = functools.cache(SpecifierSet)
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,9 @@ class KnownBug:
     def affects(self, nvcc: Version, gcc: Version, torch: Version | None, pybind11: tuple[int, int] | None) -> bool:
         if self.pybind11_before and not (pybind11 and pybind11 < self.pybind11_before):
             return False
-        if self.torch and not (torch and torch.base_version in SpecifierSet(self.torch)):
+        if self.torch and not (torch and torch.base_version in _specifier(self.torch)):
             return False
-        return nvcc in SpecifierSet(self.nvcc) and gcc in SpecifierSet(self.gcc)
+        return nvcc in _specifier(self.nvcc) and gcc in _specifier(self.gcc)
 
 
 KNOWN_BUGS = (

@@ -71,3 +71,17 @@ DISTRIBUTIONS = {
     **{name: name for name in ("einops", "ninja", "numpy", "packaging", "psutil", "pybind11", "setuptools", "wheel")},
     **{"CMake": "cmake", "Cython": "Cython", "distutils": "setuptools", "tree": "dm-tree", "yaml": "PyYAML"},
 }
+
+# Libraries of other software that extensions link, by the start of their names: its name, and its packages on Debian
+# and on conda-forge.
+SYSTEM_LIBRARIES = {
+    r"lib(av(util|codec|format|device|filter)|sw(scale|resample))\.": ("FFmpeg", "ffmpeg", "ffmpeg"),
+    r"libsox\.": ("SoX", "libsox-dev", "sox"),
+    r"libsndfile\.": ("libsndfile", "libsndfile1", "libsndfile"),
+    r"lib(E?GL|OpenGL)\.": ("OpenGL", "libgl1 libegl1", "libgl libegl"),
+    r"libaio\.": ("libaio", "libaio-dev", "libaio"),
+    r"libnuma\.": ("libnuma", "libnuma1", "libnuma"),
+    r"lib(ibverbs|rdmacm|mlx5)\.": ("rdma-core", "rdma-core", "rdma-core"),
+    r"libmpi(_cxx)?\.so\.40": ("Open MPI", "libopenmpi-dev", "openmpi"),
+    r"libgomp\.": ("gcc's OpenMP", "libgomp1", "libgomp"),
+}

@@ -37,6 +37,7 @@ _RELEASES = {
     "2.15.0": (11, 15, "13.2"),
     "2.16.0": (11, 15, "13.2"),
 }
+RELEASES = [Version(number).release[:2] for number in _RELEASES]
 
 
 @dataclass(frozen=True)

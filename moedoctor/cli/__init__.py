@@ -19,6 +19,7 @@ from moedoctor import __version__
 # The summaries stand here so that `--help` need not import any command.
 COMMANDS = {
     "check": "Diagnose this machine's Python, torch, CUDA and compilers.",
+    "fix": "Cure what check finds, and prove that it works.",
     "build": "Build moecore's CUDA kernels.",
     "selftest": "Compare each of moecore's back ends with a reference.",
     "explain": "Name the root cause in a build or import log.",

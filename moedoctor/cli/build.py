@@ -34,7 +34,7 @@ class Display(Reporter):
 
     def note(self, label: str, text: str) -> None:
         self.close()
-        output.say((label.ljust(_LABEL_WIDTH), "bold"), text, stderr=self._as_json)
+        output.say((label.ljust(_LABEL_WIDTH), "bold"), text, hang=_LABEL_WIDTH, stderr=self._as_json)
 
     def working(self, activity: str) -> None:
         self._show(activity, f"{activity}...", 0, None)

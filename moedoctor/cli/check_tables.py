@@ -19,7 +19,7 @@ from moedoctor.probes.machine.torch_tools import ChosenCompiler
 from moedoctor.probes.project.needs import Use
 from moedoctor.probes.project.survey import Project
 from moedoctor.rules.arch import torch_arch_list
-from moedoctor.rules.works import Works
+from moedoctor.rules.works import Works, import_verdict
 
 Row = tuple[str, str]
 Section = tuple[str, list[Row]]
@@ -41,13 +41,17 @@ def sections(facts: Facts, *, verbose: bool) -> list[Section]:
     return tables
 
 
-def verdict_rows(works: Works) -> Iterator[tuple[str, str, str]]:
+def verdict_rows(works: Works, facts: Facts | None = None) -> Iterator[tuple[str, str, str]]:
+    """With `facts`, a report on a package or a project speaks of that, and not of moecore."""
     verdicts = {
         "moecore on the CPU": works.moecore_on_cpu,
         "building its kernels": works.build_kernels,
         "running its kernels": works.run_kernels,
         "building other extensions": works.build_extensions,
     }
+    if facts and (facts.request.modules or facts.project):
+        verdicts = {f"importing {each.name}": import_verdict(facts, each) for each in facts.modules if each.asked}
+        verdicts["building extensions"] = works.build_extensions
     for label, verdict in verdicts.items():
         yield {True: "yes", False: "no", None: "?"}[verdict.ok], label, verdict.reason
 
@@ -81,7 +85,7 @@ def _machine(facts: Facts, verbose: bool) -> Iterator[Row]:
         yield "Driver", "unknown" if driver.problem else "none that works" if driver.libcuda else "none"
     yield from _labelled("GPUs", _describe_gpus(facts))
     if known := [each for each in facts.modules if not each.asked]:
-        yield from _labelled("Extensions", map(_describe_known, known))
+        yield from _labelled("Extensions", _shortened([*map(_describe_known, known)], verbose, 8))
 
 
 def _choices(facts: Facts) -> Iterator[Row]:
@@ -174,7 +178,7 @@ def _describe_known(module: Module) -> str:
     installed = module.copies[0]
     version = f" {installed.distribution.version}" if installed.distribution else ""
     files = f"{len(module.binaries)} compiled file{'s' * (len(module.binaries) != 1)}"
-    return f"{KNOWN_PACKAGES[module.name].title}{version}, {files}  {installed.copy.path}"
+    return f"{KNOWN_PACKAGES[module.name].title if module.name in KNOWN_PACKAGES else module.name}{version}, {files}"
 
 
 def _describe_binary(binary: Binary, verbose: bool) -> Iterator[str]:
@@ -222,10 +226,10 @@ def _describe_found(found: Found) -> str:
     return str(found.path or (f"not found, but there is {found.spare}" if found.spare else "not found"))
 
 
-def _shortened(lines: list[str], verbose: bool) -> list[str]:
-    if verbose or len(lines) <= _SHORT_LIST + 1:
+def _shortened(lines: list[str], verbose: bool, most: int = _SHORT_LIST) -> list[str]:
+    if verbose or len(lines) <= most + 1:
         return lines
-    return [*lines[:_SHORT_LIST], f"and {len(lines) - _SHORT_LIST} more; -v shows all"]
+    return [*lines[:most], f"and {len(lines) - most} more; -v shows all"]
 
 
 def _labelled(label: str, values: Iterable[str]) -> Iterator[Row]:

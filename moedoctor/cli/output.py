@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ from moedoctor.findings import Finding, Fix, exit_status
 from moedoctor.system.redaction import redact, redact_all
 
 JSON_SCHEMA = 1
+_WIDTH = 80
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 
@@ -36,10 +38,11 @@ def printable(text: str) -> str:
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that shows strings as they are, and never breaks a line: a command must survive being copied."""
+    """A console that shows strings as they are, and leaves the breaking of lines to `say`."""
     plain = bool(os.environ.get("NO_COLOR"))
     return Console(
         stderr=stderr,
+        force_jupyter=False,
         markup=False,
         emoji=False,
         highlight=False,
@@ -48,15 +51,37 @@ def console(*, stderr: bool = False) -> Console:
     )
 
 
-def say(*parts: str | tuple[str, str], indent: int = 0, stderr: bool = False) -> None:
-    """Print one line made of strings and (string, style) pairs."""
+def say(*parts: str | tuple[str, str], indent: int = 0, hang: int = 0, wrap: bool = True, stderr: bool = False) -> None:
+    """Print a line made of strings and (string, style) pairs.
+
+    It is wrapped between words, to 80 columns or a narrower terminal. `hang` indents the further lines by more.
+    """
     target = console(stderr=stderr)
-    line = Text(" " * indent)
+    text = Text()
     for part in parts:
-        text, style = (part, "") if isinstance(part, str) else part
-        text = printable(text).encode(target.encoding, "backslashreplace").decode(target.encoding)
-        line.append(text.replace("\n", "\n" + " " * indent), style)
-    target.print(line)
+        words, style = (part, "") if isinstance(part, str) else part
+        text.append(printable(words).encode(target.encoding, "backslashreplace").decode(target.encoding), style)
+    width = min(target.width, _WIDTH) if target.is_terminal else _WIDTH
+    for line in text.split("\n", allow_blank=True):
+        breaks = _line_breaks(line.plain, width - indent, hang) if wrap else []
+        for number, piece in enumerate(line.divide(breaks)):
+            piece.rstrip()
+            target.print(Text(" " * (indent + hang * bool(number)) * bool(piece.plain)) + piece)
+
+
+def _line_breaks(line: str, width: int, hang: int) -> list[int]:
+    """Where new lines begin. A word that is too long for any line, such as a path, stays whole."""
+    breaks: list[int] = []
+    for word in re.finditer(r"\S+", line):
+        start, room = (breaks[-1], width - hang) if breaks else (0, width)
+        if word.end() - start > room and word.start() > start + hang * (not breaks):
+            breaks.append(word.start())
+    return breaks
+
+
+def say_command(command: str, *, indent: int, stderr: bool = False) -> None:
+    """A command stays on one line, so that it survives being copied."""
+    say((command, "cyan"), indent=indent, wrap=False, stderr=stderr)
 
 
 def print_rows(rows: Iterable[tuple[str, str | tuple[str, str]]], *, indent: int = 0) -> None:
@@ -64,7 +89,7 @@ def print_rows(rows: Iterable[tuple[str, str | tuple[str, str]]], *, indent: int
     rows = list(rows)
     width = max((len(label) for label, _ in rows), default=0)
     for label, value in rows:
-        say((label.ljust(width + 2), "bold"), value, indent=indent)
+        say((label.ljust(width + 2), "bold"), value, indent=indent, hang=width + 2)
 
 
 def print_findings(findings: Iterable[Finding], *, stderr: bool = False) -> None:
@@ -72,21 +97,21 @@ def print_findings(findings: Iterable[Finding], *, stderr: bool = False) -> None
     for finding in findings:
         say(stderr=stderr)
         heading = (finding.severity, _SEVERITY_STYLES[finding.severity])
-        say(heading, (f" [{finding.id}] ", "dim"), (finding.summary, "bold"), stderr=stderr)
+        say(heading, (f" [{finding.id}] ", "dim"), (finding.summary, "bold"), hang=2, stderr=stderr)
         for evidence in finding.evidence:
-            say(evidence, indent=2, stderr=stderr)
+            say(evidence, indent=2, hang=2, stderr=stderr)
         _print_consequences(finding, indent=2, stderr=stderr)
         for number, fix in enumerate(finding.fixes):
-            say(("Or: " if number else "Fix: ", "bold green"), fix.summary, indent=2, stderr=stderr)
+            say(("Or: " if number else "Fix: ", "bold green"), fix.summary, indent=2, hang=2, stderr=stderr)
             if fix.command:
-                say((fix.command, "cyan"), indent=6, stderr=stderr)
+                say_command(fix.command, indent=6, stderr=stderr)
 
 
 def _print_consequences(finding: Finding, *, indent: int, stderr: bool) -> None:
     for consequence in finding.consequences:
-        say("Leads to", (f" [{consequence.id}] ", "dim"), consequence.summary, indent=indent, stderr=stderr)
+        say("Leads to", (f" [{consequence.id}] ", "dim"), consequence.summary, indent=indent, hang=2, stderr=stderr)
         for evidence in consequence.evidence[:1]:
-            say(evidence, indent=indent + 2, stderr=stderr)
+            say(evidence, indent=indent + 2, hang=2, stderr=stderr)
         _print_consequences(consequence, indent=indent + 2, stderr=stderr)
 
 

@@ -9,13 +9,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from moedoctor.catalog.variables import FLAG_VARIABLES, INCLUDE_VARIABLES
 from moedoctor.extensions.audit import Audit
 from moedoctor.extensions.build import Repair
 from moedoctor.extensions.keys import area
 from moedoctor.extensions.source import Source
 from moedoctor.extensions.wheel import Wheel
 from moedoctor.extensions.wrapper.records import checksum
-from moedoctor.facts import FLAG_VARIABLES, INCLUDE_VARIABLES
 from moedoctor.findings import Finding
 from moedoctor.system.redaction import redact_all
 

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from moedoctor.actions import Action, ByHand, CondaInstall, FetchCompiler, Link, PrependPath, SetVariable
 from moedoctor.catalog.compatibility import GCC_FOR_STANDARD_MACRO
 from moedoctor.catalog.judge import Setup, newest_compiler
 from moedoctor.catalog.search import GCC_MAJORS
-from moedoctor.facts import Facts
+from moedoctor.catalog.variables import CCBIN_FLAG
 from moedoctor.findings import Fix
-from moedoctor.probes.machine.compiler import Compiler
-from moedoctor.probes.machine.torch_tools import CCBIN_FLAG
 from moedoctor.remedies.from_log import Values, advises, setup_from_log
 from moedoctor.remedies.shell import set_flags
 from moedoctor.remedies.toolkit import NEEDS_CONDA
+
+if TYPE_CHECKING:
+    from moedoctor.facts import Facts
+    from moedoctor.probes.machine.compiler import Compiler
 
 # Every nvcc from 11.7 on takes it, it has C++20, and it asks little of the libstdc++ that torch loads.
 _USUAL_GCC = 11
@@ -90,10 +94,10 @@ def _system_gcc(facts: Facts, majors: Sequence[int]) -> Fix:
     return Fix(f"Install the system's g++{suffix}.", install, *name_compilers(f"gcc{suffix}", f"g++{suffix}"))
 
 
-def apt_install(package: str, facts: Facts | None = None) -> ByHand:
+def apt_install(packages: str, facts: Facts | None = None) -> ByHand:
     """A container has neither sudo nor lists of packages."""
     apt = "apt-get" if facts and facts.host.user_id == 0 else "sudo apt-get"
-    return ByHand(f"{apt} update && {apt} install {ByHand.run(package).script}", needs_root=True)
+    return ByHand(f"{apt} update && {apt} install {shlex.join(packages.split())}", needs_root=True)
 
 
 @advises("compiler.cxx-standard")

@@ -48,8 +48,9 @@ def setup_from_log(values: Values) -> Setup:
     wheel = published_wheel(torch, torch_cuda) if torch and torch_cuda else None
     # CUDA writes 12.4 as 12040.
     driver = Version("{}.{}".format(*divmod(int(values["driver"]) // 10, 100))) if "driver" in values else None
+    gpus = (int(values["gpu"]),) if values.get("gpu", "").isdecimal() else ()
     archs, standard = (wheel.archs, wheel.standard) if wheel else ((), None)
-    return Setup(python, torch, torch_cuda, archs, toolkit, gcc, gcc, driver, standard=standard)
+    return Setup(python, torch, torch_cuda, archs, toolkit, gcc, gcc, driver, gpus, standard=standard)
 
 
 def feature_named(name: str) -> Feature | None:

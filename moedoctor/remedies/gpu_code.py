@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from moedoctor.actions import SetVariable
-from moedoctor.facts import Facts
 from moedoctor.findings import Fix
 from moedoctor.remedies.from_log import Values, advises
 from moedoctor.system import archs
+
+if TYPE_CHECKING:
+    from moedoctor.facts import Facts
 
 VARIABLE = "TORCH_CUDA_ARCH_LIST"
 

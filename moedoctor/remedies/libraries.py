@@ -5,15 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from moedoctor.actions import ByHand, CondaInstall, UnsetVariable
 from moedoctor.catalog.compatibility import GCC_FOR_SYMBOL_VERSION
-from moedoctor.catalog.packages import conda_package
-from moedoctor.facts import Facts
-from moedoctor.findings import Fix
-from moedoctor.probes.binaries.loader import Library
+from moedoctor.catalog.packages import SYSTEM_LIBRARIES, conda_package
+from moedoctor.findings import Fix, first_few
+from moedoctor.remedies.compiler import apt_install
 from moedoctor.remedies.from_log import Values, advises, cuda_pin, feature_named, general_remedy
 from moedoctor.remedies.shell import drop_from_list, prepend_expression
+
+if TYPE_CHECKING:
+    from moedoctor.facts import Facts
+    from moedoctor.probes.binaries.loader import Library
 
 
 def unload(facts: Facts, library: Library) -> tuple[Fix, ...]:
@@ -29,6 +33,22 @@ def unload_or_unset(facts: Facts, variable: str, suspects: Sequence[Library]) ->
     drop = Fix("Drop the variable.", UnsetVariable(variable))
     narrower = unload(facts, suspects[0]) if len(suspects) == 1 else ()
     return (*(fix for fix in narrower if fix.actions != drop.actions), drop)
+
+
+def install_software(facts: Facts, sonames: Sequence[str]) -> tuple[str | None, tuple[Fix, ...]]:
+    """The name of the software that these libraries belong to, if it is known, and the ways to install it."""
+    known = (row for pattern, row in SYSTEM_LIBRARIES.items() for name in sonames if re.match(pattern, name))
+    if not (row := next(known, None)):
+        return None, (
+            Fix(f"Install the package that has {first_few(sonames, 3)}, or add its folder to LD_LIBRARY_PATH."),
+        )
+    title, debian, conda = row
+    python, fixes = facts.python, []
+    if python.conda_prefix and python.conda_prefix == python.prefix and facts.host.conda:
+        into_environment = CondaInstall(tuple(conda.split()), facts.host.conda, python.conda_prefix)
+        fixes.append(Fix(f"Install {title} into this conda environment.", into_environment))
+    system = [apt_install(debian, facts)] if facts.host.has_apt else []
+    return title, (*fixes, Fix(f"Install {title} with the system's package manager.", *system))
 
 
 def newer_libstdcxx(facts: Facts, error: str) -> tuple[Fix, ...]:

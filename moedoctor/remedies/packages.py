@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from moedoctor.actions import ByHand, Delete, FetchDebianPackage, Install, Installer, PrependPath, Rebuild
-from moedoctor.catalog.compatibility import release
+from packaging.version import Version
+
+from moedoctor.actions import (
+    ByHand,
+    CondaInstall,
+    Delete,
+    FetchDebianPackage,
+    FindWheel,
+    Install,
+    Installer,
+    PrependPath,
+    Rebuild,
+)
+from moedoctor.catalog.compatibility import OLDEST_TORCH_FOR_MOECORE, release
 from moedoctor.catalog.packages import DISTRIBUTIONS
-from moedoctor.facts import Facts
-from moedoctor.findings import Fix
-from moedoctor.probes.binaries.module import Module
+from moedoctor.findings import Fix, first_few
 from moedoctor.remedies.compiler import apt_install
 from moedoctor.remedies.from_log import Values, advises
+
+if TYPE_CHECKING:
+    from moedoctor.facts import Facts
+    from moedoctor.probes.binaries.module import Module
 
 _PYTHON_WITH_HEADERS = Fix("Use a Python from conda or uv, which brings its headers and needs no root.")
 
@@ -22,8 +37,10 @@ def install(facts: Facts, *requirements: str, again: bool = False) -> Install:
     return Install(facts.python.installer, requirements, ("--force-reinstall", "--no-deps") if again else ())
 
 
-def install_by_import_name(facts: Facts, name: str) -> Fix:
+def install_by_import_name(facts: Facts, name: str, declared: Sequence[str] = ()) -> Fix:
     """An import name need not be the package's name on the index, where anyone may have taken it."""
+    if declared:
+        return Fix(f"Install what it declares and lacks: {first_few(declared)}.", install(facts, *declared))
     if distribution := DISTRIBUTIONS.get(name):
         return Fix(f"Install {distribution}.", install(facts, distribution))
     return Fix(f"Install the package that has {name} into the environment of {facts.python.executable}.")
@@ -36,13 +53,34 @@ def rebuild_fix(facts: Facts, module: Module) -> Fix:
     if distribution and distribution.source:
         clean = [Delete(module.old_objects)] if module.old_objects else []
         return Fix(summary, *clean, Rebuild(installer, str(distribution.source), distribution.editable))
-    if distribution and distribution.prebuilt:
-        summary = f"Install the release of {distribution.name} that is made for this environment."
+    if distribution and (distribution.prebuilt or distribution.installer == "conda"):
+        by_hand = Fix(f"Install the release of {distribution.name} that is made for this environment.")
+        return matching_release(facts, module) or by_hand
     if not (distribution and distribution.from_index):
         return Fix(summary)  # The index may hold a stranger's package of this name.
-    if distribution.prebuilt:
-        return Fix(f"{summary} This takes the newest.", install(facts, distribution.name, again=True))
     return Fix(summary, Rebuild(installer, f"{distribution.name}=={distribution.version}"))
+
+
+def matching_release(facts: Facts, module: Module) -> Fix | None:
+    """Take the release that fits the installed torch, from where the package came: the index, or conda's channels."""
+    distribution, python = module.distribution, facts.python
+    if not (distribution and facts.torch):
+        return None
+    summary = f"Install the release of {distribution.name} that works with torch {facts.torch.version}."
+    if distribution.installer == "conda" and facts.torch.conda_build and facts.host.conda:
+        packages = (f"{distribution.name}!={distribution.version}", facts.torch.conda_build)
+        return Fix(summary, CondaInstall(packages, facts.host.conda, python.conda_prefix, options=()))
+    if distribution.from_index or distribution.installer == "conda":
+        return Fix(summary, FindWheel(python.installer, distribution.name, module.package))
+    return None
+
+
+def run_on_moecore(package: str, torch: Version | None) -> tuple[Fix, ...]:
+    """Programs for Tutel and FastMoE run unchanged on moecore's layer."""
+    if package not in ("tutel", "tutel_custom_kernel", "fmoe", "fastmoe", "fmoe_cuda"):
+        return ()
+    summary = "Run the program unchanged on moecore, with `python -m moecore.compat` in place of `python`."
+    return (Fix(summary),) if not torch or torch.release >= OLDEST_TORCH_FOR_MOECORE.release else ()
 
 
 def after_an_edit(edit: str, rebuild: Fix) -> Fix:
@@ -59,8 +97,8 @@ def install_python_headers(facts: Facts) -> tuple[Fix, ...]:
         return _PYTHON_WITH_HEADERS, Fix(f"Install the system's package of headers, such as {name}-devel.")
     with_root = Fix("Install them.", apt_install(f"lib{name}-dev", facts))
     folder = facts.home / "headers" / name
-    paths = (PrependPath("CPATH", folder / "usr/include" / inner) for inner in ("", name))
-    unpack = Fix("Unpack them without root.", FetchDebianPackage(f"lib{name}-dev", folder), *paths)
+    show = PrependPath("CPATH", f"{folder}/usr/include/{name}:{folder}/usr/include")
+    unpack = Fix("Unpack them without root.", FetchDebianPackage(f"lib{name}-dev", folder), show)
     return (with_root, unpack) if facts.host.user_id == 0 else (unpack, with_root)
 
 

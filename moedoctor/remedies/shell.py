@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from moedoctor.actions import Action, ByHand, Link, PrependPath, SetVariable, UnsetVariable
-from moedoctor.facts import Facts
 from moedoctor.system.redaction import shell_value
+
+if TYPE_CHECKING:
+    from moedoctor.facts import Facts
 
 
 def check_again(facts: Facts, *arguments: str) -> ByHand:

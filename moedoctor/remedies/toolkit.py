@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
@@ -13,11 +14,14 @@ from moedoctor.actions import Action, ByHand, CondaInstall, FetchToolkit, Instal
 from moedoctor.catalog.compatibility import CUDA_FOR_GLIBC, release, toolkit_to_fetch
 from moedoctor.catalog.judge import Setup, newest_compiler
 from moedoctor.catalog.packages import conda_package
-from moedoctor.facts import FLAG_VARIABLES, INCLUDE_VARIABLES, Facts
+from moedoctor.catalog.variables import FLAG_VARIABLES, INCLUDE_VARIABLES
 from moedoctor.findings import Fix
-from moedoctor.probes.machine.toolkit import Toolkit
 from moedoctor.remedies.from_log import Values, advises, cuda_pin, general_remedy, setup_from_log
 from moedoctor.remedies.shell import prepend_expression
+
+if TYPE_CHECKING:
+    from moedoctor.facts import Facts
+    from moedoctor.probes.machine.toolkit import Toolkit
 
 NEEDS_CONDA = " This needs conda, mamba or micromamba on PATH."
 AS_SYSTEM_HEADERS = "Have the toolkit's headers read as system headers, where nvcc allows the difference."

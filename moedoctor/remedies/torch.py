@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
 from moedoctor.actions import CondaInstall, Install, Installer
 from moedoctor.catalog.judge import Setup
 from moedoctor.catalog.torch_wheels import TorchWheel, torch_wheels
-from moedoctor.facts import Facts
 from moedoctor.findings import Fix
+
+if TYPE_CHECKING:
+    from moedoctor.facts import Facts
 
 
 def _index(variant: str) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
 
@@ -14,12 +14,14 @@ from moedoctor.catalog import compatibility as tables
 from moedoctor.catalog.judge import HostCompiler, Part, Setup, newest_compiler
 from moedoctor.catalog.known_bugs import KNOWN_BUGS
 from moedoctor.catalog.search import Change, Options, smallest_change
-from moedoctor.facts import Facts
 from moedoctor.findings import Fix
-from moedoctor.probes.machine.compiler import Compiler
 from moedoctor.remedies import compiler, toolkit, torch
 from moedoctor.remedies.from_log import Values, advises, feature_named, general_remedy, setup_from_log
 from moedoctor.remedies.gpu_code import arch_list
+
+if TYPE_CHECKING:
+    from moedoctor.facts import Facts
+    from moedoctor.probes.machine.compiler import Compiler
 
 
 def make_fit(
@@ -36,7 +38,7 @@ def make_fit(
     """
     toolkits = toolkit.at_hand(facts, with_present=with_present_toolkit) if facts else []
     usable = _usable_compilers(facts, compilers) if facts else {}
-    options = Options(replacing, (), [each.version for each in toolkits if each.version], [*usable])
+    options = Options(replacing, (), tuple(each.version for each in toolkits if each.version), tuple(usable))
 
     def worded(change: Change) -> tuple[Fix, ...]:
         if change.by_person:
@@ -60,6 +62,9 @@ def make_fit(
     if not (best := smallest_change(setup, options)):
         return (_dead_end(setup),)
     fixes = worded(best)
+    if facts and setup.gpus and not best.after.torch_cuda and best.toolkit and best.toolkit not in options.toolkits:
+        # Which toolkit to get follows from torch's CUDA, and beside a GPU a torch without any is rarely meant.
+        return *make_fit(setup, facts, replacing=(*replacing, "torch"), compilers=compilers)[:1], *fixes
     changed: dict[Part, object] = {"torch": best.torch, "toolkit": best.toolkit, "compiler": best.gcc_majors}
     for part in [part for part, new in changed.items() if new and part not in replacing and not best.by_person]:
         other = smallest_change(setup, replace(options, keep=(part,)))

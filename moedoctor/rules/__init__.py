@@ -18,6 +18,7 @@ from moedoctor.rules import (
     driver,
     installation,
     libraries,
+    log,
     module,
     project,
     python,
@@ -53,7 +54,7 @@ BUILD_RULES: tuple[Rule, ...] = (
 )
 
 # Among findings of one severity, this is the order to fix them in: each may change the answers below it.
-RULES: tuple[Rule, ...] = (
+IMPORT_RULES: tuple[Rule, ...] = (
     python.interpreter,
     python.shadowed_copies,
     torch.installation,
@@ -64,6 +65,9 @@ RULES: tuple[Rule, ...] = (
     driver.against_torch,
     arch.torch_itself,
     module.modules,
+)
+RULES: tuple[Rule, ...] = (
+    *IMPORT_RULES,
     *BUILD_RULES,
     driver.against_nvrtc,
     libraries.displaced,
@@ -79,7 +83,8 @@ _SAID_ONCE = ("torch.missing", "torch.cpu-only", "toolkit.missing")
 
 def diagnose(facts: Facts) -> list[Finding]:
     """Every finding, root cause first."""
-    findings = [finding for rule in RULES for finding in rule(facts)]
+    rules = RULES if facts.request.is_about_builds else IMPORT_RULES
+    findings = [finding for rule in rules for finding in rule(facts)]
     folded = {consequence for finding in findings for consequence in _all_consequences(finding)}
     roots = (finding for finding in dict.fromkeys(findings) if finding not in folded)
     kept: dict[object, Finding] = {}
@@ -90,7 +95,7 @@ def diagnose(facts: Facts) -> list[Finding]:
             finding = replace(finding, fixes=() if said else finding.fixes)
             said = True
         kept.setdefault(finding.id if finding.id in _SAID_ONCE else finding, finding)
-    return list(kept.values())
+    return log.join(facts, facts.request.log, [*kept.values()]) if facts.request.log else [*kept.values()]
 
 
 def _all_consequences(finding: Finding) -> Iterator[Finding]:

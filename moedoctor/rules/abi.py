@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from moedoctor.facts import FLAG_VARIABLES, Facts
+from moedoctor.catalog.variables import FLAG_VARIABLES
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix
 from moedoctor.remedies.shell import set_flags
 

@@ -122,6 +122,6 @@ def _sm(arch: str) -> int:
     return int(arch.removeprefix("sm_").rstrip("af"))
 
 
-def _codes_of_entry(entry: str) -> list[GpuCode]:
+def _codes_of_entry(entry: str) -> tuple[GpuCode, ...]:
     number = entry.removesuffix("+PTX").replace(".", "")
     return GpuCode.from_names((f"sm_{number}", *([f"compute_{number}"] if entry.endswith("+PTX") else [])))

@@ -14,7 +14,7 @@ from moedoctor.findings import Finding, Fix, first_few
 from moedoctor.probes.binaries.binary import TORCH_LIBRARY, Binary, Undefined, cuda_major
 from moedoctor.probes.binaries.loader import Library
 from moedoctor.remedies.gpu_code import arch_list, dotted
-from moedoctor.remedies.libraries import newer_libstdcxx, unload
+from moedoctor.remedies.libraries import install_software, newer_libstdcxx, unload
 from moedoctor.remedies.versions import install_torch
 
 DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
@@ -105,7 +105,7 @@ def gpu_fit(facts: Facts, name: str, binaries: Sequence[Binary], rebuild: Fix) -
         fitting = [code for code in codes if code.runs_on(sm)]
         targets = arch_list(*map(dotted, facts.target_sms))
         summary = "Build it for this GPU." if rebuild.actions else "Set this, then build it again from clean sources."
-        fix = Fix(summary, targets, *rebuild.actions)
+        fix = rebuild if any(each.is_search for each in rebuild.actions) else Fix(summary, targets, *rebuild.actions)
         holds = f"It holds {', '.join(dict.fromkeys(map(str, codes)))}."
         if not fitting:
             yield Finding("arch.not-in-binary", "error", f"{name} has no code for sm_{sm}", (holds,), (fix,))
@@ -157,9 +157,12 @@ def _all_missing(
     for key in sorted(groups, key=lambda each: each is None):
         first, names = groups[key][0], first_few([each.name for each in groups[key]], 3)
         found = _missing(facts, binary, first, rebuild, spares.get(first.name))
-        install = Fix(f"Install the package that has {names}, or add its folder to LD_LIBRARY_PATH.")
-        fixes = found.fixes if key else (install, rebuild)
-        yield replace(found, summary=found.summary.replace(first.name, names), fixes=fixes)
+        if not key:
+            software, installs = install_software(facts, [each.name for each in groups[key]])
+            # A new build of the package would need the same software.
+            found = replace(found, fixes=installs if software else (*installs, rebuild))
+            names = f"{software} ({names})" if software else names
+        yield replace(found, summary=found.summary.replace(first.name, names))
 
 
 def _missing(facts: Facts, binary: Binary, library: Library, rebuild: Fix, spare: Path | None) -> Finding:

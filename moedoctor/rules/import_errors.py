@@ -17,6 +17,7 @@ from moedoctor.remedies.libraries import unload_or_unset
 from moedoctor.remedies.packages import after_an_edit, install_by_import_name
 from moedoctor.remedies.shell import check_again
 from moedoctor.remedies.versions import install_torch
+from moedoctor.rules.packages import absent_requirements, conflict_behind
 
 _COMPILED_NAME = re.compile(r"(^|\.)(_C|_ext)(\.|$)|_(C|cuda|kernels?|ext|ops|cpp|backend)$")
 _LOADER_ERRORS = {
@@ -131,6 +132,9 @@ def import_failure(facts: Facts, module: Module, rebuild: Fix) -> Finding | None
         fix = Fix("If it is only slow, wait longer.", longer)
         return Finding("probe.failed", "error", f"Importing {module.name} did not finish", evidence, (fix,))
     missing = (attempt.missing_module or "").partition(".")[0]
+    passed = [module.name, *re.findall(r"-packages/(\w+)", attempt.stopped_at or "")]
+    if conflict := conflict_behind(facts, attempt.error, passed):
+        return replace(conflict, evidence=evidence)
     if facts.torch and module.package != "torch" and (gone := _NOT_IN_TORCH.search(attempt.error)):
         summary = f"{module.name} uses {gone[gone.lastindex or 0]}, which torch {facts.torch.version} does not have"
         fix = Fix(f"Use a release of {module.package} that is written for this torch, or the torch that it asks for.")
@@ -139,10 +143,8 @@ def import_failure(facts: Facts, module: Module, rebuild: Fix) -> Finding | None
         summary = f"{module.name} needs torch, which is not installed"
         return Finding("torch.missing", "error", summary, evidence, install_torch(facts))
     if missing and missing != module.package and not is_own_compiled(module, missing):
-        summary, fix = (
-            f"{module.name} imports {missing}, which is not installed",
-            install_by_import_name(facts, missing),
-        )
+        summary = f"{module.name} imports {missing}, which is not installed"
+        fix = install_by_import_name(facts, missing, absent_requirements(facts, module))
         if missing != attempt.missing_module:
             summary = f"{module.name} imports {attempt.missing_module}, which the installed {missing} does not have"
             fix = Fix(f"Use releases of {module.package} and {missing} that are written for each other.")

@@ -44,7 +44,7 @@ def missing_headers(
             continue
         spares = {name: spare for name in names if (spare := absent[name].spare)}
         folders = dict.fromkeys(spare.parents[name.count("/")] for name, spare in spares.items())
-        show = [PrependPath("CPATH", folder) for folder in reversed(folders)]
+        show = [PrependPath("CPATH", ":".join(map(str, folders)))] if folders else []
         fix = Fix("Show the compiler the copies that are installed.", *show)
         if lacking := [name for name in names if name not in spares]:
             what = "NCCL's development package" if is_nccl else f"the toolkit's packages that have {first_few(lacking)}"

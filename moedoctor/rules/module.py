@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from moedoctor.actions import ByHand
+from moedoctor.actions import ByHand, Examine
 from moedoctor.catalog.packages import KNOWN_PACKAGES, compiled_names, package_of
 from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix, first_few
 from moedoctor.probes.binaries.binary import Binary
 from moedoctor.probes.binaries.module import Module
-from moedoctor.remedies.packages import after_an_edit, install, install_by_import_name, rebuild_fix
-from moedoctor.remedies.shell import check_again
+from moedoctor.remedies.packages import after_an_edit, install, install_by_import_name, rebuild_fix, run_on_moecore
 from moedoctor.rules.binary import DRIVER_LIBRARIES, gpu_fit, lacks_only_foreign_libraries, load_faults, run_faults
 from moedoctor.rules.driver import nvrtc_is_ahead
 from moedoctor.rules.import_errors import (
@@ -24,13 +23,19 @@ from moedoctor.rules.import_errors import (
     is_own_compiled,
     load_failure,
 )
+from moedoctor.rules.packages import other_cudas_only, requirements_of
 
 _VARIANT_MARKS = re.compile(r"[0-9]+|[-_.]?(cuda|cpu|rocm|xpu|hpu|nocublaslt|avx|sm|(cu|gfx|torch|pt)(?=[0-9]))")
 
 
 def modules(facts: Facts) -> Iterator[Finding]:
+    """One wheel may hold several packages, and its fault is reported for the first."""
+    reported: set[tuple[object, str]] = set()
     for module in facts.modules:
-        yield from findings_for(facts, module)
+        wheel = module.distribution.name if module.distribution and not module.asked else module.name
+        findings = [each for each in findings_for(facts, module) if (wheel, each.id) not in reported]
+        reported |= {(wheel, each.id) for each in findings}
+        yield from findings
 
 
 def findings_for(facts: Facts, module: Module) -> list[Finding]:
@@ -41,18 +46,60 @@ def findings_for(facts: Facts, module: Module) -> list[Finding]:
     if module.unreadable:
         return [_unreadable(module)]
     rebuild = rebuild_fix(facts, module)
-    found = [*_not_built(facts, module, rebuild), *_compiled_files(facts, module, rebuild)]
+    of_files = [*_not_built(facts, module, rebuild), *_compiled_files(facts, module, rebuild)]
+    found = _with_declared_needs(facts, module, of_files, rebuild)
     if failure := import_failure(facts, module, rebuild):
         cause = next((each for each in found if each.severity == "error"), None)
         # An import that stops at an absent dependency may never have reached a compiled file.
         stopped_early = failure.id == "python.dependency-missing" and module.imported and not module.imported.failures
-        if cause and stopped_early and cause.id != "extension.not-built":
+        if cause and failure.summary == cause.summary:
+            found[found.index(cause)] = failure
+        elif cause and stopped_early and cause.id != "extension.not-built":
             found.insert(0, failure)
         elif cause and failure.id != "probe.failed":
             found[found.index(cause)] = replace(cause, consequences=(*cause.consequences, failure))
         else:
             found.append(failure)
-    return [*found, *_import_order(module), *_degraded(facts, module, rebuild)]
+    found += [*_import_order(module), *_degraded(facts, module, rebuild)]
+    elsewhere = run_on_moecore(module.package, facts.setup.torch)
+    return [replace(each, fixes=each.fixes + elsewhere) if each.severity == "error" else each for each in found]
+
+
+def _with_declared_needs(facts: Facts, module: Module, of_files: list[Finding], rebuild: Fix) -> list[Finding]:
+    """Join what the package's files show to what its metadata says, so that a wrong wheel is one finding."""
+    declared = [*requirements_of(facts, module, rebuild)]
+    mismatches = [each for each in (*of_files, *declared) if each.id == "abi.torch-mismatch"]
+    if any(each in declared for each in mismatches):
+        first, last = mismatches[0], mismatches[-1]
+        severity = "error" if first.severity == "error" and module.asked else last.severity
+        summary = last.summary if first.fixes == last.fixes else first.summary
+        evidence = tuple(dict.fromkeys((*first.evidence, *last.evidence)))
+        return [replace(first, severity=severity, summary=summary, evidence=evidence)]
+    if not (module.asked or module.package in KNOWN_PACKAGES):
+        of_files = [*_without_an_import(facts, module, of_files)]
+    return [*declared, *other_cudas_only(facts, module, rebuild), *of_files]
+
+
+def _without_an_import(facts: Facts, module: Module, findings: list[Finding]) -> Iterator[Finding]:
+    """What is certain of a package that was only found installed.
+
+    Large wheels carry plug-ins for other GPUs and for libraries that few users have, and find some libraries
+    themselves. So a file's fault is an error only where the package cannot be doing without that file.
+    """
+    faulty = [each for each in module.binaries if each.undefined_torch or not all(one.path for one in each.libraries)]
+    of_torch = [each for each in module.binaries if each.links_torch]
+    is_prebuilt = module.distribution is not None and module.distribution.prebuilt
+    chooses = all(re.search("torch_?[0-9]", each.path.name) for each in of_torch)
+    has_a_way = (module.can_do_without and is_prebuilt) or chooses or any(each not in faulty for each in of_torch)
+    for finding in findings:
+        names_spare = any(name in finding.summary for name in module.spare_libraries)
+        of_other_cuda = re.search(r"lib(cudart|nvrtc|cublas)\w*\.so", finding.summary) and not names_spare
+        if finding.id.startswith(("abi.", "build.damaged", "torch.", "fs.")) or of_other_cuda:
+            is_certain = not has_a_way or not (is_prebuilt or of_other_cuda)
+            yield finding if is_certain else replace(finding, severity="warning")
+        elif not (has_a_way or names_spare or any(name in finding.summary for name in DRIVER_LIBRARIES)):
+            is_foreign = finding.id == "loader.library-missing" and is_prebuilt
+            yield replace(finding, severity="warning") if is_foreign or finding.id.startswith("arch.") else finding
 
 
 def _absent(facts: Facts, module: Module) -> Finding:
@@ -155,8 +202,9 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
             verb = "reports another error in place of this one" if attempt.error else "hides this error"
             hidden = f"{module.package} {verb} at {failure.asked_by}: {failure.error}"
             own[0] = replace(own[0], evidence=(*own[0].evidence, hidden))
-        # The import did without it, as without an optional back end for sox or FFmpeg.
-        is_optional = attempt and sound and not failure and lacks_only_foreign_libraries(binary, module.self_loaded)
+        # The import does without it, as without an optional back end for sox or FFmpeg.
+        stopped_it = failure and attempt and (attempt.error or not loaded)
+        is_optional = sound and not stopped_it and lacks_only_foreign_libraries(binary, module.self_loaded)
         for finding in own:
             if is_optional and finding.id == "loader.library-missing":
                 finding = replace(finding, severity="warning")
@@ -223,8 +271,6 @@ def _with_its_origin(facts: Facts, module: Module, finding: Finding) -> Finding:
     if finding.id == "build.damaged" and (distribution.wheel or distribution.from_index):
         again = install(facts, str(distribution.wheel or release), again=True)
         return replace(finding, fixes=(Fix("Install the same release again.", again),))
-    if finding.id == "abi.torch-mismatch" and distribution.torch_pin:
-        finding = replace(finding, evidence=(*finding.evidence, f"{release} asks for torch {distribution.torch_pin}."))
     wrong = [use for use in module.abi_flags if int(use.name) != facts.torch_cxx11_abi]
     if finding.id == "abi.cxx11-mismatch" and wrong:
         edit = f"Remove that flag from {distribution.source}/{wrong[0].where}."
@@ -240,5 +286,5 @@ def _fix_for_its_owner(facts: Facts, module: Module, binary: Binary) -> Fix | No
         return None
     if binary.path.is_relative_to(module.copies[0].copy.path):
         return None
-    summary = f"The file belongs to {parts[0]}, which {module.package} imports. Build that again; this tells how:"
-    return Fix(summary, check_again(facts, "--module", parts[0]))
+    summary = f"The file belongs to {parts[0]}, which {module.package} imports. This tells how to mend that:"
+    return Fix(summary, Examine(str(facts.python.executable), parts[0]))

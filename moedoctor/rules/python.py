@@ -54,7 +54,7 @@ def hidden_modules(facts: Facts) -> Iterator[Finding]:
 
 def moecore_import(facts: Facts) -> Iterator[Finding]:
     copies, error = facts.python.copies.get("moecore"), facts.torch_import and facts.torch_import.moecore_error
-    if copies and error and facts.torch_suits_moecore:
+    if copies and error and facts.torch_suits_moecore and facts.request.is_about_builds:
         evidence = (error, f"moecore is at {copies[0].path}")
         fix = Fix("See the whole error.", ByHand("moedoctor selftest"))
         yield Finding("python.import-failed", "error", "moecore fails to import or to run", evidence, (fix,))

@@ -13,7 +13,8 @@ from moedoctor.actions import ByHand, PrependPath, UnsetVariable
 from moedoctor.catalog.compatibility import CUDA_FOR_GLIBC
 from moedoctor.catalog.judge import judge
 from moedoctor.catalog.known_bugs import KNOWN_BUGS
-from moedoctor.facts import FLAG_VARIABLES, Facts
+from moedoctor.catalog.variables import FLAG_VARIABLES
+from moedoctor.facts import Facts
 from moedoctor.findings import Finding, Fix
 from moedoctor.remedies.compiler import show_pyconfig
 from moedoctor.remedies.libraries import newer_libstdcxx

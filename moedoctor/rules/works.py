@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from moedoctor.catalog.compatibility import OLDEST_TORCH_FOR_MOECORE
 from moedoctor.facts import Facts
 from moedoctor.findings import Finding
+from moedoctor.probes.binaries.module import Module
 from moedoctor.rules import BUILD_RULES
+from moedoctor.rules.module import findings_for
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ _NOT_TRIED = Verdict(None, "not tried")
 
 def what_works(facts: Facts, findings: Sequence[Finding]) -> Works:
     return Works(_moecore_on_cpu(facts), _build_kernels(facts), _run_kernels(facts), _build_extensions(facts, findings))
+
+
+def import_verdict(facts: Facts, module: Module) -> Verdict:
+    if errors := [each.id for each in findings_for(facts, module) if each.severity == "error"]:
+        return Verdict(False, f"see {', '.join(dict.fromkeys(errors))}")
+    if not module.imported:
+        return _NOT_TRIED
+    return Verdict(False, "torch does not import") if module.imported.error else Verdict(True, "in a child process")
 
 
 def _torch_obstacle(facts: Facts, *, needs_cuda: bool) -> str | None:

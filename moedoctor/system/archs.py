@@ -50,6 +50,11 @@ def parse(word: str) -> tuple[str, ...]:
     return (f"sm_{match[1]}{match[2]}",)
 
 
+def parse_all(lists: Iterable[str]) -> tuple[str, ...]:
+    """Every architecture that these lists name, each once and in order. Raises ValueError."""
+    return in_order(arch for each in lists for word in split_list(each) for arch in parse(word))
+
+
 def in_order(archs: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set(archs), key=arch_capability))
 

@@ -43,10 +43,10 @@ class CacheEntry:
         return (content, list(inputs)) if all(self._stamp(name) == stamp for name, stamp in inputs.items()) else None
 
     def put(self, content: bytes, inputs: Iterable[str | Path]) -> None:
-        """A store that cannot be written only costs time, so that is no error."""
+        """A store that is absent or cannot be written only costs time, so that is no error."""
         inputs_line = json.dumps({name: self._stamp(name) for name in map(str, inputs)}).encode()
         with contextlib.suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.parent.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory(prefix="draft-", dir=self._path.parent) as folder:
                 draft = Path(folder, "entry")
                 draft.write_bytes(b"\n".join((digest(inputs_line + content), inputs_line, content)))

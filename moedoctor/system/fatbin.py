@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -26,11 +27,12 @@ class GpuCode:
     suffix: str = ""
     ptx_isa: tuple[int, int] | None = None
 
-    @classmethod
-    def from_names(cls, names: Iterable[str]) -> list[GpuCode]:
+    @staticmethod
+    @functools.cache
+    def from_names(names: tuple[str, ...]) -> tuple[GpuCode, ...]:
         """Parse names such as "sm_90a" and "compute_90", and pass over any other."""
         found = filter(None, (re.fullmatch(r"(sm|compute)_([0-9]+)([af]?)", name) for name in names))
-        return [cls("cubin" if match[1] == "sm" else "ptx", int(match[2]), match[3]) for match in found]
+        return tuple(GpuCode("cubin" if match[1] == "sm" else "ptx", int(match[2]), match[3]) for match in found)
 
     def __str__(self) -> str:
         return f"{'sm' if self.kind == 'cubin' else 'compute'}_{self.sm}{self.suffix}"

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from moedoctor.catalog.judge import Setup, judge
+from moedoctor.catalog.variables import NVCC_FLAG_VARIABLES
 from moedoctor.probes.machine.compiler import Compiler
 from moedoctor.probes.machine.python import Python
 from moedoctor.probes.machine.search_paths import split_flags
-from moedoctor.probes.machine.toolkit import NVCC_FLAG_VARIABLES
 from moedoctor.probes.machine.torch_tools import ExtensionTools
 from moedoctor.system.files import is_executable, real
 from moedoctor.system.process import TRIAL_TIMEOUT

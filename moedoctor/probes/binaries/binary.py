@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
+from moedoctor import store
 from moedoctor.probes.binaries.loader import Library, Loader
+from moedoctor.system.cache import CacheEntry
 from moedoctor.system.elf import BadElf, demangle
 from moedoctor.system.fatbin import GpuCode, read_gpu_code
 
@@ -16,10 +19,11 @@ TORCH_LIBRARY = re.compile(r"lib(c10|torch)(_cpu|_cuda(_c\w+)?|_python|_hip)?\.s
 
 _TORCH_SYMBOL = re.compile(r"_Z(T[VIS]|T[hv][n0-9_]+)?N[KRO]*(3c10|4c10d|2at|5torch|6caffe2)|aoti_torch_|torch_|THP")
 _NCCL_SYMBOL = re.compile(r"p?nccl[A-Z]")
+_CACHE_FORMAT = 1
 _ABI_TAG = "B5cxx11"
 _OLD_STRING = re.compile(r"std::(string\b|basic_string<|list<|basic_[io]?stringstream<)")
-# From CUDA 11 on, the SONAMEs of these begin with the toolkit's major version.
-_CUDA_SONAME = re.compile(r"lib(?:cudart|nvrtc|cublas|cublasLt)\.so\.([0-9]+)")
+# From CUDA 11 on, the SONAMEs of these begin with the toolkit's major version. A wheel's own copy has a hash too.
+_CUDA_SONAME = re.compile(r"lib(?:cudart|nvrtc|cublas|cublasLt)(?:[-.][0-9a-f]{8})?\.so\.([0-9]+)")
 
 
 @dataclass(frozen=True)
@@ -67,24 +71,41 @@ def cuda_major(soname: str) -> int | None:
 def inspect_binary(path: Path, loader: Loader) -> Binary:
     """Describe a shared library as it would load into the process that `loader` stands for. Never raises BadElf."""
     try:
-        elf, symbols = loader.read(path), loader.symbols(path)
-        libraries = loader.resolve(path)
-        # With a library missing, its symbols are too, and say nothing more.
-        whole = all(library.path and not library.problem for library in libraries if _may_define(library))
-        wanted = symbols.undefined if whole else frozenset()
-        has_nccl = any("nccl" in name for name in (*loader.loaded, *elf.needed))
+        elf, libraries = loader.read(path), loader.resolve(path)
+        # Reading the symbols of torch takes longer than all the rest, so what they show is kept.
+        inputs = [path, *(each.path for each in (*libraries, *loader.loaded.values()) if each.path)]
+        entry = CacheEntry(store.home(), ["binary", _CACHE_FORMAT, inputs, [each.name for each in libraries]])
+        if not (found := entry.get()):
+            found = json.dumps(_read_contents(path, libraries, loader)).encode(), []
+            entry.put(found[0], inputs)
+        is_extension, of_torch, of_nccl, codes, loads_nvrtc_ptx = json.loads(found[0])
         return Binary(
             path=path,
             processor=elf.processor,
-            is_extension=f"PyInit_{path.name.partition('.')[0]}" in symbols.defined,
+            is_extension=is_extension,
             libraries=libraries,
-            undefined_torch=undefined_torch_symbols(wanted, loader, libraries),
-            undefined_nccl=loader.undefined(filter(_NCCL_SYMBOL.match, wanted), libraries) if has_nccl else (),
-            gpu_code=read_gpu_code(path),
-            loads_nvrtc_ptx="nvrtcGetPTX" in symbols.undefined and "nvrtcGetCUBIN" not in symbols.undefined,
+            undefined_torch=tuple(Undefined(*each) for each in of_torch),
+            undefined_nccl=tuple(of_nccl),
+            gpu_code=tuple(GpuCode(kind, sm, suffix, isa and tuple(isa)) for kind, sm, suffix, isa in codes),
+            loads_nvrtc_ptx=loads_nvrtc_ptx,
         )
     except BadElf as error:
         return Binary(path, problem=str(error), readable=os.access(path, os.R_OK) or not os.path.exists(path))
+
+
+def _read_contents(path: Path, libraries: Sequence[Library], loader: Loader) -> list[object]:
+    symbols = loader.symbols(path)
+    # With a library missing, its symbols are too, and say nothing more.
+    whole = all(library.path and not library.problem for library in libraries if _may_define(library))
+    wanted = symbols.undefined if whole else frozenset()
+    has_nccl = any("nccl" in name for name in (*loader.loaded, *loader.read(path).needed))
+    return [
+        f"PyInit_{path.name.partition('.')[0]}" in symbols.defined,
+        [*map(astuple, undefined_torch_symbols(wanted, loader, libraries))],
+        loader.undefined(filter(_NCCL_SYMBOL.match, wanted), libraries) if has_nccl else (),
+        [*map(astuple, read_gpu_code(path))],
+        "nvrtcGetPTX" in symbols.undefined and "nvrtcGetCUBIN" not in symbols.undefined,
+    ]
 
 
 def undefined_torch_symbols(

@@ -15,6 +15,7 @@ from moedoctor.probes.machine.python import Python
 from moedoctor.system.elf import BadElf, read_symbols
 from moedoctor.system.fatbin import read_gpu_code
 from moedoctor.system.files import matching, read_text, real
+from moedoctor.system.trees import walk
 
 _MOST_FILES = 200
 
@@ -62,6 +63,15 @@ def probe_jit_cache(python: Python, loader: Loader, env: Mapping[str, str] = os.
     held = set(_open_files()) if locks else set()
     builds = (inspect_build(folder, matching(folder, "*.so", "*.o"), python, loader) for folder in matching(root, "*"))
     return JitCache(root, tuple(filter(None, builds)), tuple(lock for lock in locks if str(real(lock)) not in held))
+
+
+def compiled_files(build: Path) -> list[Path]:
+    """The objects and libraries that setuptools, or a ninja that ran in `build` itself, has left there."""
+    found = matching(build, "*.o", "*.so") if os.path.isfile(build / "build.ninja") else []
+    for pattern, suffix in (("temp.*", ".o"), ("lib.*", ".so")):
+        folders = (folder for folder in matching(build, pattern) if not folder.is_symlink())
+        found += (path for folder in folders for path in walk(folder) if path.suffix == suffix)
+    return found
 
 
 def inspect_build(folder: Path, products: Sequence[Path], python: Python, loader: Loader) -> OldBuild | None:

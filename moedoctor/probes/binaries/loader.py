@@ -10,6 +10,7 @@ import os
 import platform
 import re
 import shutil
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -59,6 +60,7 @@ class Loader:
         self._env = env
         self._files: dict[Path, Elf] = {}
         self._symbols: dict[Path, Symbols] = {}
+        self._reading = threading.Lock()
         self._program_rpath: list[Path] = []
         self._program = real(executable) if executable else None
         for name in re.findall(r"[^\s:]+", env.get("LD_PRELOAD", "")):
@@ -118,8 +120,9 @@ class Loader:
         return self._files[path]
 
     def symbols(self, path: Path) -> Symbols:
-        if path not in self._symbols:
-            self._symbols[path] = read_symbols(path)
+        with self._reading:  # Packages are examined side by side, and all of them want torch's symbols.
+            if path not in self._symbols:
+                self._symbols[path] = read_symbols(path)
         return self._symbols[path]
 
     def _try_read(self, path: Path) -> Elf | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import os
 import re
@@ -11,8 +12,10 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from moedoctor.catalog.packages import compiled_names
+from moedoctor.catalog.packages import KNOWN_PACKAGES, compiled_names
 from moedoctor.probes.binaries.binary import Binary, inspect_binary, with_other_undefined
+from moedoctor.probes.binaries.inventory import GPU_LIBRARY
+from moedoctor.probes.binaries.leftovers import compiled_files
 from moedoctor.probes.binaries.loader import Loader
 from moedoctor.probes.binaries.module_import import ModuleImport, import_module, known_entry
 from moedoctor.probes.machine.cuda_libraries import library_version
@@ -39,7 +42,7 @@ class Installed:
 class Module:
     name: str
     asked: bool = True
-    """False for one that was looked at only because it is well known."""
+    """False for one that was looked at only because it is installed."""
     copies: tuple[Installed, ...] = ()
     binaries: tuple[Binary, ...] = ()
     other_python: tuple[Path, ...] = ()
@@ -64,10 +67,19 @@ class Module:
     """Where it has the wrong string ABI: the flags in the sources that it was built from."""
     old_objects: tuple[Path, ...] = ()
     """What setuptools compiled in the folder that it was built from, and would reuse."""
+    can_do_without: bool = False
+    """Whether it is written to import even if its compiled files do not load."""
 
     @property
     def distribution(self) -> Distribution | None:
         return self.copies[0].distribution if self.copies else None
+
+    @property
+    def uses_gpu(self) -> bool:
+        """Whether any of its compiled files links torch or CUDA."""
+        return any(
+            each.gpu_code or any(GPU_LIBRARY.match(one.name) for one in each.libraries) for each in self.binaries
+        )
 
     @property
     def package(self) -> str:
@@ -105,7 +117,7 @@ def probe_module(
         imported = import_module(name, python, copies[0].copy.path, usable, timeout=import_timeout)
         usable += [each.path for each in imported.failures if each.path not in usable]
     binaries = tuple(inspect_binary(path, loader) for path in dict.fromkeys(usable))
-    if binaries and not imported:
+    if binaries and not imported and (asked or package in KNOWN_PACKAGES):
         binaries = with_other_undefined(binaries, loader)
     libraries = [library for binary in binaries for library in binary.libraries]
     nvrtc = next((each.path for each in libraries if each.path and each.name.startswith("libnvrtc.")), None)
@@ -123,7 +135,8 @@ def probe_module(
         is_empty=bool(copies) and not unreadable and _is_empty(copies[0].copy.path),
         has_entry=bool(copies and known_entry(name, copies[0].copy.path)),
         lost_source=None if copies else lost_source(package, python.sys_path),
-        old_objects=tuple(matching(source, "build/temp.*/**/*.o", "build/lib.*/**/*.so")) if source else (),
+        old_objects=_old_objects(source),
+        can_do_without=bool(copies) and not asked and _guards_its_loading(copies[0].copy.path),
         self_loaded=_self_loaded(copies[0].copy.path, binaries) if copies else (),
         abi_flags=_abi_flags(_source(copies), binaries),
     )
@@ -143,6 +156,22 @@ def _self_loaded(package: Path, binaries: Sequence[Binary]) -> tuple[str, ...]:
         if own and any(_LOADS_BY_PATH.search(read_text(path)) for path in walk(package) if path.suffix == ".py"):
             return tuple(own)
     return ()
+
+
+def _old_objects(source: Path | None) -> tuple[Path, ...]:
+    with contextlib.suppress(TooLarge):
+        return tuple(compiled_files(source / "build")) if source else ()
+    return ()
+
+
+def _guards_its_loading(package: Path) -> bool:
+    """Whether its __init__.py loads compiled files within `try`, and so is written to do without them."""
+    try:
+        tree = ast.parse(read_text(package / "__init__.py"))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    guarded = (ast.dump(each) for node in ast.walk(tree) if isinstance(node, ast.Try) for each in node.body)
+    return any(re.search(r"'(load_library|CDLL|LoadLibrary|_C\w*)'", each) for each in guarded)
 
 
 def _abi_flags(source: Path | None, binaries: Sequence[Binary]) -> tuple[Use, ...]:

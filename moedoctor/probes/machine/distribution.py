@@ -32,8 +32,6 @@ class Distribution:
     """Compiled modules that it put beside the package, not inside."""
     wheel: Path | None = None
     """The file that it was installed from, if that is recorded and still there."""
-    torch_pin: str | None = None
-    """The one release of torch that it asks for, as in "2.5.1"."""
 
 
 def find_distribution(package: Path, sys_path: Sequence[Path] = ()) -> Distribution | None:
@@ -110,5 +108,4 @@ def _describe(folder: Path, binaries: Sequence[Path]) -> Distribution:
         prebuilt=bool(torch) or "manylinux" in read_text(folder / "WHEEL") or ".libs/" in read_text(folder / "RECORD"),
         top_level_binaries=tuple(binaries),
         wheel=Path(archive) if archive and archive.endswith(".whl") and os.path.isfile(archive) else None,
-        torch_pin=torch[1] if torch else None,
     )

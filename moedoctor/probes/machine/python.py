@@ -11,6 +11,7 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,22 @@ class TorchImport:
     """Files in the working directory that have the name of a module that torch imports."""
 
 
+def choose_interpreter() -> str:
+    """moedoctor's own if it has torch; else that of the active venv or conda environment; else python3 on PATH."""
+    # The working directory is on the path of `python -m`, and may hold a checkout of torch.
+    if PathFinder.find_spec("torch", [entry for entry in sys.path if entry not in ("", os.getcwd())]):
+        return sys.executable
+    active = active_environment()
+    found = (active and shutil.which("python", path=active / "bin")) or shutil.which("python3")
+    return os.path.abspath(found) if found else sys.executable
+
+
+def active_environment() -> Path | None:
+    """A venv is usually activated on top of conda's base environment, so it comes first."""
+    named = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+    return Path(named) if named and os.path.isdir(named) else None
+
+
 def probe_python(
     executable: str | Path = sys.executable,
     *,
@@ -123,10 +140,7 @@ def probe_python(
     if answer is None:
         return Python(Path(executable), problem=f"{executable} {outcome.ending()}")
     sys_path = tuple(map(Path, answer["sys_path"]))
-    copies = {
-        name: tuple(Copy(Path(path), source, _read_version(Path(path))) for path, source in found)
-        for name, found in answer["copies"].items()
-    }
+    copies = _copies(answer)
     torch = read_torch(copies["torch"][0].path, sys_path) if copies["torch"] else None
     include_dirs = tuple(map(Path, filter(None, answer["include_dirs"])))
     return Python(
@@ -147,6 +161,19 @@ def probe_python(
         abi_flags=answer["abi_flags"],
         extension_suffixes=tuple(answer["extension_suffixes"]),
     )
+
+
+def find_copies(python: Python, packages: Sequence[str]) -> dict[str, tuple[Copy, ...]]:
+    """Every copy of more packages than `probe_python` was asked about."""
+    answer, _ = ask(python.executable, "interpreter", *packages)
+    return _copies(answer) if answer else {}
+
+
+def _copies(answer: Mapping[str, Any]) -> dict[str, tuple[Copy, ...]]:
+    return {
+        name: tuple(Copy(Path(path), source, _read_version(Path(path))) for path, source in found)
+        for name, found in answer["copies"].items()
+    }
 
 
 def read_torch(package: Path, sys_path: Sequence[Path] = ()) -> Torch:

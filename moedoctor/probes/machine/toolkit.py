@@ -13,13 +13,13 @@ from typing import Literal
 
 from packaging.version import Version
 
+from moedoctor.catalog.variables import NVCC_FLAG_VARIABLES
 from moedoctor.system.elf import read_soname
 from moedoctor.system.files import distinct_folders, is_executable, matching, path_folders, read_text, real
 from moedoctor.system.process import run, threads
 
 Layout = Literal["nvidia", "debian", "conda", "wheel"]
 
-NVCC_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 _ROOT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDAToolkit_ROOT", "EBROOTCUDA", "NVHPC_CUDA_HOME")
 _NVCC_VARIABLES = ("PYTORCH_NVCC", "CUDACXX")

@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from moedoctor.catalog.variables import CCBIN_FLAG
 from moedoctor.probes.machine.compiler import Compiler, describe_compiler
 from moedoctor.probes.machine.toolkit import Toolkit, describe_toolkit, is_bare_link
 from moedoctor.system.files import is_executable, path_folders, real
 from moedoctor.system.process import run, threads
 
 DEFAULT_HOME = "/usr/local/cuda"
-
-CCBIN_FLAG = re.compile(r"""(?<!\S)(?:-ccbin|--compiler-bindir)(?:=|\s+)(?:"([^"]+)"|(\S+))""")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from moedoctor.probes.binaries.leftovers import OldBuild, inspect_build
+from moedoctor.probes.binaries.leftovers import OldBuild, compiled_files, inspect_build
 from moedoctor.probes.binaries.loader import Loader
 from moedoctor.probes.machine.cpp_extension import header_folder
 from moedoctor.probes.machine.python import Python
@@ -20,8 +20,8 @@ from moedoctor.probes.machine.torch_tools import ExtensionTools
 from moedoctor.probes.project.needs import Needs
 from moedoctor.probes.project.sources import scan_sources, version_macros
 from moedoctor.system.elf import read_soname
-from moedoctor.system.files import matching, read_text, real
-from moedoctor.system.trees import TooLarge, walk
+from moedoctor.system.files import read_text, real
+from moedoctor.system.trees import TooLarge
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def probe_project(
     macros = version_macros(cuda, torch.version if torch else None, nccl)
     try:
         needs = scan_sources(root, macros=macros, torch=torch.path if torch else None)
-        products = _products(root / "build")
+        products = compiled_files(root / "build")
     except TooLarge as error:
         return Project(root, problem=str(error))
     has_headers = torch and os.path.isdir(header_folder(torch.path) / "ATen")
@@ -79,15 +79,6 @@ def probe_project(
         setup_imports_torch=bool(re.search(r"(?m)^(import|from) torch\b", read_text(root / "setup.py"))),
         builds_with_own_torch=bool(requirements and re.search(r"""["']torch(?![\w-])""", requirements[1])),
     )
-
-
-def _products(build: Path) -> list[Path]:
-    """The objects and libraries that setuptools, or a ninja that ran in `build` itself, has left there."""
-    found = matching(build, "*.o", "*.so") if os.path.isfile(build / "build.ninja") else []
-    for pattern, suffix in (("temp.*", ".o"), ("lib.*", ".so")):
-        folders = (folder for folder in matching(build, pattern) if not folder.is_symlink())
-        found += (path for folder in folders for path in walk(folder) if path.suffix == suffix)
-    return found
 
 
 def home_of(path: str) -> str:

@@ -143,6 +143,7 @@ class Machine:
             digest = base64.urlsafe_b64encode(hashlib.sha256((self.site / file).read_bytes()).digest())
             lines.append(f"{file},sha256={digest.decode().rstrip('=')},1\n")
         folder = self.site / f"{name}-{version}.dist-info"
+        lines += [f"{folder.name}/{file},,\n" for file in ("RECORD", "METADATA", "WHEEL", "INSTALLER")]
         self.write(folder / "RECORD", "".join(lines))
         self.write(folder / "METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         self.write(folder / "WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
@@ -172,7 +173,7 @@ class Machine:
         folder = self.record(name, version, *files)
         with (folder / "METADATA").open("a") as metadata:
             metadata.writelines(f"Requires-Dist: {each}\n" for each in requirements)
-        staging = self.root / f"staging-{name}"
+        staging = self.root / f"staging-{name}-{version}"
         shutil.copytree(folder, staging / folder.name)
         for file in files:
             shutil.copy(self.site / file, self.write(staging / file))
@@ -190,8 +191,8 @@ class Machine:
         origin = json.dumps({"url": source.as_uri(), "dir_info": {}})
         self.write(self.record(name, "1.0", *present) / "direct_url.json", origin)
 
-    def run(self, *arguments, before="true"):
-        command = [sys.executable, "-m", "moedoctor", "check", "--python", self.python, *arguments]
+    def run(self, *arguments, before="true", verb="check"):
+        command = [sys.executable, "-m", "moedoctor", verb, "--python", self.python, *arguments]
         script = f"{{ {before}\n}} >&2\nexec {shlex.join(map(str, command))}"
         env = {name: str(value) for name, value in self.env.items()}
         shell = [*self.wrapper, "sh", "-ec", script]
@@ -235,13 +236,13 @@ class Machine:
         left = dict(entry.split("=", 1) for entry in done.stdout.split("\0")[:-1])
         return left, left["PWD"], done.stderr
 
-    def run_here(self, *arguments, before="true"):
+    def run_here(self, *arguments, before="true", verb="check"):
         """As `run`, but in this process, which saves starting the doctor."""
         env, cwd, _ = self.shell(before)
         with mock.patch.dict(os.environ, env, clear=True), pytest.MonkeyPatch.context() as patch:
             patch.chdir(cwd)
             patch.setattr(tempfile, "tempdir", None)
-            result = CliRunner().invoke(main, ["check", *map(str, ("--python", self.python, *arguments))])
+            result = CliRunner().invoke(main, [verb, *map(str, ("--python", self.python, *arguments))])
         return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, result.stderr)
 
     def check(self, *arguments, before="true"):
@@ -252,10 +253,35 @@ class Machine:
         assert done.returncode == bool(report.errors), done.stderr
         return report
 
+    def fix(self, *arguments):
+        """Returns the exit status and the JSON of `moedoctor fix`."""
+        run = self.run if self.wrapper or "LD_PRELOAD" in self.env else self.run_here
+        done = run("--json", *arguments, verb="fix")
+        assert done.stdout, done.stderr
+        return done.returncode, json.loads(done.stdout)
+
+    def files(self):
+        """Every file of the venv, with its size and time."""
+        paths = (each for each in (self.root / "venv").rglob("*") if not {"__pycache__", ".lock"} & set(each.parts))
+        return {each: each.is_dir() or (each.lstat().st_size, each.lstat().st_mtime_ns) for each in paths}
+
+    def assert_fixed(self, finding_id, *arguments, consent=()):
+        """`fix --yes` cures the finding, and `--undo` puts every file back."""
+        before = self.files()
+        status, result = self.fix("--yes", *consent, *(each for each in arguments if each != "--quick"))
+        assert finding_id in [each["id"] for each in result["applied"]] and not status, result
+        after = self.check(*arguments, before=result["shell"] or "true")
+        assert finding_id not in after.ids and not after.errors, after.findings
+        assert self.fix("--undo")[0] == 0 and self.files() == before
+        return result
+
     def assert_cured(self, finding_id, *arguments):
         """The finding is there, it is the only error if it is one, and its first fix removes it."""
         report = self.check(*arguments)
         assert report.errors in ([], [finding_id]), report.findings
+        safeties = {each["safety"] for each in report[finding_id]["fixes"][0].get("actions", ())}
+        if os.environ.get("TEST_WITH_FIX") and report.errors and safeties <= {"safe", "packages", "torch"}:
+            self.assert_fixed(finding_id, *arguments, consent=["--replace-torch", "--fetch-toolkit"])
         after = self.check(*arguments, before=report.command(finding_id))
         assert finding_id not in after.ids and not after.errors, after.findings
         return report

@@ -62,6 +62,14 @@ def test_a_variable_that_breaks_builds(finding_id, variables, arguments, machine
     machine.assert_cured(finding_id, *arguments)
 
 
+def test_a_corrected_arch_list_keeps_its_suffixes(machine):
+    builder = machine.site / "torch/utils/cpp_extension.py"
+    builder.write_text(builder.read_text().replace("'9.0'", "'9.0', '9.0a'"))
+    machine.env["TORCH_CUDA_ARCH_LIST"] = "8.0+ptx,sm_90a,12.0f"
+    command = machine.assert_cured("arch.unsupported", "--quick").command("arch.unsupported")
+    assert command == "export TORCH_CUDA_ARCH_LIST='8.0+PTX;9.0a;12.0'"
+
+
 def test_a_real_gcc_too_old_for_torchs_standard(machine, toolchain):
     machine.env["CXX"] = next(toolchain("gcc-7.5").glob("bin/*-g++"))
     machine.assert_cured("compiler.too-old", "--quick")

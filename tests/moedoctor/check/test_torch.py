@@ -242,5 +242,5 @@ def test_a_torch_for_rocm(machine):
 
 
 def test_another_system(machine, monkeypatch):
-    monkeypatch.setattr("moedoctor.cli.check.sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr("moedoctor.cli.examining.sys", SimpleNamespace(platform="darwin"))
     assert machine.check().errors == ["platform.unsupported"]

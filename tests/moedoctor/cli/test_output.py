@@ -27,6 +27,16 @@ def test_markup_and_escape_codes_are_shown_as_text(capsys):
     assert capsys.readouterr().out == "\nerror [a.b] [red]x[/] :smile:\n  \\x1b[2J\\u202e\\udcff é\n"
 
 
+def test_text_fits_80_columns_and_no_word_is_broken(capsys):
+    words = [*["a-hyphenated/word"] * 20, "/" + "long" * 30, "end"]
+    text = " ".join(words)
+    output.print_findings([Finding("a.b", "error", text, (text,), (Fix(text),))])
+    output.print_rows([("label", text)])
+    lines = capsys.readouterr().out.splitlines()
+    assert all(len(line) <= 80 or line.split() == [words[-2]] for line in lines)
+    assert " ".join(lines).split() == ["error", "[a.b]", *words, *words, "Fix:", *words, "label", *words]
+
+
 def test_a_long_command_stays_on_one_line(capsys):
     command = "export A=" + "'a b'" * 100
     output.print_findings([Finding("a.b", "info", "x", fixes=(Fix("Do it.", ByHand(command)),))])

@@ -2,6 +2,7 @@
 
 import random
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -86,3 +87,20 @@ def test_gpu_code(toolkit, write, tmp_path):
 )
 def test_where_code_runs(code, gpus):
     assert list(filter(code.runs_on, [75, 80, 89, 90, 100, 103, 120])) == gpus
+
+
+def test_the_loader_searches_glibc_hwcaps_and_expands_lib_as_the_real_one_does(tmp_path):
+    def library(path, *flags):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["gcc", "-shared", "-x", "c", "/dev/null", "-x", "none", "-o", path, *flags], check=True)
+        return path
+
+    for name, folder in (("plain", "lib64"), ("tuned", "glibc-hwcaps/x86-64-v2"), ("tuned", ".")):
+        library(tmp_path / folder / f"lib{name}.so", f"-Wl,-soname,lib{name}.so")
+    for folder in ("lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"):
+        shutil.copytree(tmp_path / "lib64", tmp_path / folder)
+    links = ("-Wl,--no-as-needed", tmp_path / "lib64/libplain.so", tmp_path / "libtuned.so")
+    user = library(tmp_path / "user.so", *links, "-Wl,-rpath,$ORIGIN/$LIB:$ORIGIN")
+    real = dict(re.findall(r"(lib\w+\.so) => (\S+)", subprocess.check_output(["ldd", user], text=True)))
+    assert {each.name: str(each.path) for each in Loader().resolve(user) if each.name in real} == real
+    assert len(real) == 2

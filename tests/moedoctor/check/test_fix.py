@@ -1,0 +1,181 @@
+"""`moedoctor fix` on real faults. With TEST_WITH_FIX=1, every test of `check` that runs a fix does this too."""
+
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+FOR_THIS_TORCH = {"declare": "namespace c10 { void check(const std::string&); }", "call": 'c10::check("")'}
+FOR_ANOTHER_TORCH = {"declare": "namespace c10 { void gone(); }", "call": "c10::gone()"}
+
+
+def imports(machine, name="pkg"):
+    return subprocess.run([machine.python, "-c", f"import {name}"], capture_output=True).returncode == 0
+
+
+def release(machine, version, source, *requirements):
+    """Publish this release of a prebuilt package, and leave it installed."""
+    for record in machine.site.glob("pkg-*.dist-info"):
+        shutil.rmtree(record)
+    machine.write(machine.site / "pkg/__init__.py", "import torch\nfrom . import _C\n")
+    path = machine.extension("pkg/_C", **source)
+    machine.publish("pkg", version, "pkg/__init__.py", f"pkg/{path.name}", requirements=requirements)
+
+
+@pytest.fixture
+def stale_wheel(machine):
+    """The newest release names no torch and fails, the next names another torch, and 1.0 is the one."""
+    machine.publish_torch()
+    release(machine, "3.0", FOR_ANOTHER_TORCH)
+    release(machine, "2.0", FOR_THIS_TORCH, "torch==2.14.0")
+    release(machine, "1.0", FOR_THIS_TORCH, "torch==2.13.0")
+    release(machine, "0.9", FOR_ANOTHER_TORCH, "torch==2.12.0")
+
+
+@pytest.fixture
+def absent_dependency(machine):
+    machine.write(machine.site / "pkg/__init__.py", "import tree")
+    machine.offer("dm_tree", "1.0", "tree.py")
+
+
+def test_the_wheel_that_fits_torch_is_found_proven_and_taken_back(machine, stale_wheel):
+    before = machine.files()
+    machine.write("here/uv.lock", '[[package]]\nname = "pkg"\nversion = "0.9"\n')
+    assert not imports(machine)
+    status, result = machine.fix("--yes")
+    assert (status, [each["id"] for each in result["applied"]], result["shell"]) == (0, ["abi.torch-mismatch"], ""), (
+        result["taken_back"]
+    )
+    assert imports(machine) and [each.name for each in machine.site.glob("pkg-*")] == ["pkg-1.0.dist-info"]
+    assert "pkg==1.0" in result["findings"][-1]["fixes"][0]["summary"]
+    assert machine.fix("--undo")[1]["undone"] and machine.files() == before
+    assert not machine.fix("--undo")[1]["undone"]
+
+
+def test_where_no_wheel_fits_and_there_is_no_source_nothing_changes(machine):
+    machine.publish_torch()
+    release(machine, "0.9", FOR_ANOTHER_TORCH, "torch==2.12.0")
+    before = machine.files()
+    status, result = machine.fix("--yes", "--module", "pkg")
+    assert (status, result["applied"], len(result["taken_back"]), machine.files()) == (1, [], 1, before)
+
+
+def test_a_package_from_source_is_built_again(machine):
+    machine.write(machine.site / "pkg/__init__.py", "import torch\nfrom . import _C\n")
+    path = machine.extension("pkg/_C", **FOR_ANOTHER_TORCH)
+    files = ["pkg/__init__.py", f"pkg/{path.name}"]
+    machine.installed_from_source("pkg", files, machine.compiles("pkg/_C", **FOR_THIS_TORCH))
+    assert "moedoctor install" in machine.run_here("--quick", "--module", "pkg").stdout
+    machine.assert_fixed("abi.torch-mismatch", "--module", "pkg")
+
+
+def test_variables_are_handed_to_the_shell(machine):
+    machine.env |= {"CUDA_HOME": "/no such/cuda", "TORCH_CUDA_ARCH_LIST": "7.5,8.0"}
+    status, result = machine.fix("--yes")
+    assert status == 0 and [each["id"] for each in result["applied"]] == ["toolkit.bad-home", "arch.unsupported"]
+    left = machine.shell(f". {result['script']}")[0]
+    assert os.path.isfile(f"{left['CUDA_HOME']}/bin/nvcc") and left["TORCH_CUDA_ARCH_LIST"] == "7.5;8.0"
+    assert result["shell"].count("export ") == 2
+
+
+def test_an_install_that_does_not_help_is_taken_back(machine):
+    machine.write(machine.site / "pkg/__init__.py", "import tree")
+    machine.offer("dm_tree", "1.0", "other.py")
+    before = machine.files()
+    status, result = machine.fix("--yes", "--module", "pkg")
+    assert (status, len(result["taken_back"]), machine.files()) == (1, 1, before)
+
+
+@pytest.mark.parametrize(("arguments", "status"), [([], 2), (["--dry-run"], 1)])
+def test_without_a_terminal_or_a_yes_nothing_changes(arguments, status, machine, absent_dependency):
+    before = machine.files()
+    ended, result = machine.fix("--module", "pkg", *arguments)
+    assert (ended, result["applied"], machine.files()) == (status, [], before)
+    assert result["planned"][0]["command"].endswith("install dm-tree")
+
+
+def test_torch_is_replaced_only_when_that_is_agreed_to_by_name(machine):
+    machine.publish_torch()
+    builder = machine.site / "torch/utils/cpp_extension.py"
+    builder.write_text(edited := builder.read_text().replace("'-v'", "'--version'"))
+    assert machine.fix("--yes")[0] == 1 and builder.read_text() == edited
+    for answers, is_replaced in ((b"y\ny\n", False), (b"y\ntorch\n", True)):
+        terminal, stdin = pty.openpty()
+        os.write(terminal, answers)
+        done = subprocess.run(**command(machine), stdin=stdin, capture_output=True, text=True)
+        os.close(terminal)
+        os.close(stdin)
+        assert (done.returncode, builder.read_text() != edited) == (not is_replaced, is_replaced), done.stdout
+    assert "REPLACES TORCH" in done.stdout and "It works" in done.stdout
+
+
+def command(machine, *arguments):
+    words = [sys.executable, "-m", "moedoctor", "fix", "--python", machine.python, *arguments]
+    return {"args": words, "env": {name: str(value) for name, value in machine.env.items()}, "cwd": machine.cwd}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_run_leaves_the_environment_as_it_was(number, machine):
+    mark = machine.root / "imported"
+    machine.write(machine.site / "pkg/__init__.py", "import tree")
+    machine.offer("dm_tree", "1.0", "tree.py", f"import time; open('{mark}', 'w'); time.sleep(5)")
+    before = machine.files()
+    with subprocess.Popen(**command(machine, "--yes", "--module", "pkg"), stdout=subprocess.DEVNULL) as child:
+        while not mark.exists() and child.poll() is None:
+            time.sleep(0.02)
+        child.send_signal(number)
+    if number == signal.SIGKILL:
+        machine.run_here("--help")
+    assert mark.exists() and machine.files() == before
+
+
+def test_an_environment_without_pip_gets_a_command_that_runs(machine, absent_dependency):
+    (machine.site / "pip").unlink()
+    machine.hide_from_path("uv")
+    assert "-m pip" not in machine.check("--module", "pkg").command("python.dependency-missing")
+    machine.assert_fixed("python.dependency-missing", "--module", "pkg")
+
+
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv on PATH")
+def test_an_environment_of_uvs_is_changed_with_uv(machine, stale_wheel):
+    with (machine.root / "venv/pyvenv.cfg").open("a") as settings:
+        settings.write("uv = 0.9.0\n")
+    machine.write("here/uv.toml", f'no-index = true\nfind-links = ["{machine.root}/wheels"]\n')
+    machine.env["PIP_FIND_LINKS"] = os.devnull
+    machine.assert_fixed("abi.torch-mismatch", "--module", "pkg")
+
+
+def test_a_log_says_which_package_and_the_machine_says_why(machine):
+    machine.offer("helper", "0.3", "helper/__init__.py", "newer = 1")
+    machine.write(machine.site / "helper/__init__.py")
+    machine.record("helper", "0.2", "helper/__init__.py")
+    machine.write(machine.site / "app/__init__.py")
+    machine.write(machine.site / "app/models.py", "from helper import newer")
+    machine.publish("app", "1.0", "app/__init__.py", "app/models.py", requirements=["helper>=0.3"])
+    machine.shell(f"! {machine.python} -c 'import app.models' 2>log")
+    report = machine.check("--log", "log")
+    assert report.errors == ["python.version-conflict"]
+    assert report.findings[0]["summary"] == "helper 0.2 is installed, and app 1.0 needs >=0.3"
+    status, result = machine.fix("--yes", "--log", "log")
+    assert status == 0 and imports(machine, "app.models"), result
+
+
+def test_a_log_makes_an_error_of_what_was_only_a_warning(machine):
+    del machine.env["TORCH_CUDA_ARCH_LIST"]
+    log = "File \"torch/utils/cpp_extension.py\", in _get_cuda_arch_flags\n    arch_list[-1] += '+PTX'\n"
+    machine.write("here/log", f"{log}IndexError: list index out of range\n")
+    report = machine.check("--quick", "--log", "log")
+    if report.facts["driver"]["gpus"]:
+        pytest.skip("this machine has a GPU to build for")
+    assert report.errors == ["build.no-arch"] and "In the log" in report.text("build.no-arch")
+
+
+def test_a_fault_that_only_the_log_shows_gets_its_variable(machine):
+    machine.write("here/log", "nvcc -c a.cu\nKilled\nninja: build stopped: subcommand failed.\n")
+    status, result = machine.fix("--yes", "--log", "log")
+    assert (status, result["shell"]) == (0, "export MAX_JOBS=2\n")
