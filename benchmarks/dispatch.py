@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import moecore
 
-AIM = 0.15
+AIMS = {"dispatch": (0.15, 0.12), "peer": (0.10, 0.08)}  # the most to add to the forward pass, and to both
 TINY = shapes.Shape(256, 32, 16, 8, 2)
 
 
@@ -66,12 +66,14 @@ def report(shape: shapes.Shape, device: str, rounds: int) -> None:
         ("DTensors alone", {}),
         ("dispatch", {"force_dispatch": True}),
         ("dispatch, 2 chunks", {"force_dispatch": True, "chunks": 2}),
+        *[("peer", {"force_dispatch": True, "transport": "peer", "max_tokens": shape.tokens})] * (device == "cuda"),
     ):
         layers[name] = moecore.parallel.shard_experts(copy.deepcopy(layers["plain"]), mesh, **options)
     x, dy = (torch.randn(shape.tokens, shape.hidden, **like) for _ in range(2))
     x.requires_grad_()
     with torch.no_grad():
-        torch.testing.assert_close(layers["dispatch"](x), layers["plain"](x))
+        for name in AIMS.keys() & layers.keys():
+            torch.testing.assert_close(layers[name](x), layers["DTensors alone"](x))
 
     forward = milliseconds({name: partial(infer, layer, x) for name, layer in layers.items()}, device, rounds)
     both = milliseconds({name: partial(train, layer, x, dy) for name, layer in layers.items()}, device, rounds)
@@ -79,9 +81,10 @@ def report(shape: shapes.Shape, device: str, rounds: int) -> None:
     for name in layers:
         cells = (f"{times[name]:>10.3f}{times[name] / times['plain'] - 1:>+8.1%}" for times in (forward, both))
         click.echo(f"{name:<20}{''.join(cells)}")
-    for title, times in ("forward", forward), ("forward+backward", both):
-        met = times["dispatch"] < (1 + AIM) * times["plain"]
-        click.echo(f"{title}: the aim of under {AIM:.0%} is {'met' if met else 'missed'}")
+    for name in (name for name in AIMS if name in layers):
+        for title, times, aim in zip(("forward", "forward+backward"), (forward, both), AIMS[name], strict=True):
+            met = times[name] <= (1 + aim) * times["plain"]
+            click.echo(f"{name}, {title}: the aim of at most {aim:.0%} is {'met' if met else 'missed'}")
 
     steps = milliseconds(steps_of_dispatch(layers["dispatch"], x), device, rounds)
     added = forward["dispatch"] - forward["plain"]

@@ -73,11 +73,14 @@ def join_the_other_ranks(device: str) -> None:
     click.get_current_context().call_on_close(dist.destroy_process_group)
 
 
-def spread(model: nn.Module, num_experts: int, device: str) -> nn.Module:
+def spread(model: nn.Module, config: ModelConfig, device: str, transport: str) -> nn.Module:
     """The experts go over as many ranks as divide them, and further ranks hold copies."""
-    owners = math.gcd(num_experts, dist.get_world_size())
+    owners = math.gcd(config.num_experts, dist.get_world_size())
     mesh = init_device_mesh(device, (dist.get_world_size() // owners, owners), mesh_dim_names=("replica", "expert"))
-    return parallel.ddp(parallel.shard_experts(model, mesh, replica_dim="replica"))
+    most = math.ceil(BATCH_SIZE / dist.get_world_size()) * config.context
+    return parallel.ddp(
+        parallel.shard_experts(model, mesh, replica_dim="replica", transport=transport, max_tokens=most)
+    )
 
 
 def train(
@@ -89,13 +92,14 @@ def train(
     label: str,
     plot: Path | None,
     checkpoints: Checkpoints | None,
+    transport: str,
 ) -> list[float]:
     """Return each step's loss, in nats for each byte."""
     torch.manual_seed(seed)
     model = LanguageModel(dataclasses.replace(config, track_load=plot is not None)).to(device)
     rank, size = rank_and_size()
     if dist.is_initialized():
-        model = spread(model, config.num_experts, device)
+        model = spread(model, config, device, transport)
     optimizer = torch.optim.AdamW(parallel.param_groups(model), betas=(0.9, 0.95))
     in_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     losses = [] if checkpoints is None else checkpoints.resume(model, optimizer)
@@ -157,6 +161,7 @@ def print_curves(curves: dict[str, list[float]], steps: int) -> None:
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the experts' load into this file.")
 @click.option("--checkpoints", "folder", type=click.Path(file_okay=False, path_type=Path), help="Save and resume here.")
 @click.option("--save-every", type=click.IntRange(min=1), default=50, show_default=True, help="Steps between saves.")
+@click.option("--transport", type=click.Choice(["all_to_all", "peer"]), default="all_to_all", help="Under torchrun.")
 def main(
     text_file: Path | None,
     steps: int,
@@ -166,6 +171,7 @@ def main(
     plot: Path | None,
     folder: Path | None,
     save_every: int,
+    transport: str,
 ) -> None:
     if compare and folder is not None:
         raise click.UsageError("--compare trains twice, and --checkpoints holds one run.")
@@ -176,6 +182,8 @@ def main(
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise click.UsageError("torch finds no GPU; `moedoctor check` says why.")
+    if transport == "peer" and device != "cuda":
+        raise click.UsageError("--transport peer needs GPUs.")
     if compare and device != "cuda":
         raise click.UsageError("--compare runs the CUDA kernels, so it needs a GPU.")
     if compare and (reason := moecore.backend_info()["reason"]):
@@ -198,7 +206,9 @@ def main(
         }
     settings = {"steps": steps, "seed": seed, "device": device, "text checksum": zlib.crc32(content)}
     checkpoints = None if folder is None else Checkpoints(folder, save_every, settings)
-    curves = {label: train(text, run, device, steps, seed, label, plot, checkpoints) for label, run in runs.items()}
+    curves = {
+        label: train(text, run, device, steps, seed, label, plot, checkpoints, transport) for label, run in runs.items()
+    }
     print_curves(curves, steps)
 
 

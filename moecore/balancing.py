@@ -10,12 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moecore.expert_bank import has_experts_interface
 from moecore.layer import MoE
 from moecore.ledger import total
 from moecore.precision import accumulation_dtype
 from moecore.routing.pooling import GroupPeers
 from moecore.routing.protocol import Peers
 from moecore.routing.router import Router
+from moecore.routing.tally import Tally
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -152,7 +154,12 @@ class Load(NamedTuple):
 
 
 def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Load]:
-    """The load of each layer that has ``track_load``, by name, since it was last reset. Never waits for the device."""
+    """The load of each layer that has ``track_load``, by name, since it was last reset. Never waits for the device.
+
+    A transformers model counts from its sharding, or else from the first call with ``reset``.
+    """
+    if banks := {name: module for name, module in model.named_modules() if has_experts_interface(module)}:
+        return {name: _transformers_load(bank, reset) for name, bank in banks.items()}
     loads = {}
     for name, layer in _layers(model).items():
         if layer.tallies is not None:
@@ -161,6 +168,19 @@ def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Load]:
     if not loads:
         raise ValueError("no MoE layer counts its load; build them with track_load=True")
     return loads
+
+
+def _transformers_load(bank: Any, reset: bool) -> Load:
+    if bank.config._experts_implementation != "moecore":
+        raise ValueError('a transformers model counts its load only with experts_implementation="moecore"')
+    device = next(bank.parameters()).device
+    if "tally" not in vars(bank):
+        if not reset:
+            raise ValueError("call moecore.expert_load(model, reset=True) once, to make a transformers model count")
+        bank.tally = Tally(bank.down_proj.shape[0], device)
+    bank.tally.move(device)
+    counts, sharding = bank.tally.read(reset), vars(bank).get("sharding")
+    return Load(counts if sharding is None else sharding.add_up(counts), torch.zeros((), device=device))
 
 
 def plot_load(model: nn.Module) -> Figure:

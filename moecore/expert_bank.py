@@ -160,6 +160,11 @@ class ExpertList(nn.ModuleList):
         return sum_by_token(y_SH * weight_S.unsqueeze(1), token_S, x.shape[0]).to(y_SH.dtype)
 
 
+def has_experts_interface(module: object) -> bool:
+    """Whether this holds a transformers model's experts. Their decorator leaves these attributes on every instance."""
+    return all(name in getattr(module, "__dict__", ()) for name in ("config", "has_gate", "is_transposed"))
+
+
 def sum_by_token(rows: Tensor, tokens: Tensor, num_tokens: int) -> Tensor:
     wide = rows.to(accumulation_dtype(rows.dtype))
     return wide.new_zeros((num_tokens, rows.shape[1])).index_add(0, tokens, wide).to(rows.dtype)

@@ -18,3 +18,8 @@ def runs_only_its_class(module: nn.Module) -> bool:
         or _torch_module._global_backward_hooks
         or _torch_module._global_backward_pre_hooks
     )
+
+
+def is_unaltered(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether this is exactly a ``kind``, on which no subclass, wrapper or hook has a say."""
+    return type(module) is kind and runs_only_its_class(module)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moecore.activations import RowFunction
+from moecore.modules import is_unaltered
 
 if TYPE_CHECKING:
     from moecore.compat.spread import Spread
@@ -35,12 +36,6 @@ def fused_name(activation: RowFunction) -> str | None:
         if activation is function:
             return name
     return None
-
-
-def is_unaltered(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether the kernels may do this module's work without calling it: no subclass, wrapper or hook has a say."""
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return type(module) is kind and not any(hooks) and "forward" not in module.__dict__
 
 
 def unwrapped(activation: RowFunction) -> RowFunction:

@@ -10,8 +10,9 @@ from moecore.arguments import check_backend
 from moecore.functional import Backend
 from moecore.hf.forward import NAME, experts_forward
 from moecore.hf.loading import refuse_unreachable_models
+from moecore.hf.sharded import loading_sharded
 
-__all__ = ["register"]
+__all__ = ["loading_sharded", "register"]
 
 _OLDEST_TRANSFORMERS = "5.17"
 

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from transformers import core_model_loading as loader
 
 from moecore import packed
+from moecore.expert_bank import has_experts_interface
 from moecore.hf import stored
-from moecore.hf.forward import has_experts_interface, matrix_names
+from moecore.hf.forward import matrix_names
 from moecore.hf.stored import StoredWeight
 from moecore.weights import QuantizedWeights, quantize
 from moecore.weights.format import Block

@@ -20,11 +20,6 @@ NAME = "moecore"
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def has_experts_interface(module: object) -> bool:
-    """transformers' decorator leaves these attributes on every instance."""
-    return all(name in getattr(module, "__dict__", ()) for name in ("config", "has_gate", "is_transposed"))
-
-
 def matrix_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
@@ -55,6 +50,8 @@ def experts_forward(
         "lora_out": lora_out,
         "fp8_activations": fp8_activations or module.__dict__.get("fp8_activations", False),
     }
+    if (tally := module.__dict__.get("tally")) is not None:
+        tally.add(top_k_index.masked_fill(top_k_index >= w_in.shape[0], -1))
     sharding = module.__dict__.get("sharding")
     compute = experts if sharding is None else sharding.experts
 

@@ -6,11 +6,12 @@ from functools import wraps
 from typing import Any
 
 from moecore import packed
-from moecore.hf.forward import FLOAT_TYPES, NAME, has_experts_interface
+from moecore.expert_bank import has_experts_interface
+from moecore.hf.forward import FLOAT_TYPES, NAME
 
 
 def refuse_unreachable_models(base: Any) -> None:
-    """Wrap the three methods of ``PreTrainedModel`` that take ``experts_implementation``.
+    """Wrap the three methods of ``PreTrainedModel`` that take ``experts_implementation``, and the one that saves.
 
     The check needs the finished model: a quantiser replaces modules late, and a vision tower rightly has no experts.
     """
@@ -39,6 +40,8 @@ def refuse_unreachable_models(base: Any) -> None:
         if not _names_moecore(experts_implementation):
             if any(packed.layouts(module) for module in model.modules()):
                 raise ValueError(f'moecore has packed these experts, so they need experts_implementation="{NAME}"')
+            if _is_sharded(model):
+                raise ValueError(f'these experts are sharded, so they need experts_implementation="{NAME}"')
             return switch(model, experts_implementation, *args, **kwargs)
         previous = model.get_experts_implementation()
         switch(model, experts_implementation, *args, **kwargs)
@@ -48,9 +51,24 @@ def refuse_unreachable_models(base: Any) -> None:
             switch(model, previous)
             raise
 
+    @wraps(save := base.save_pretrained)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") is None and _is_sharded(model):
+            raise ValueError(
+                "after moecore.parallel.shard_experts each rank holds only its own experts. Call get_model_state_dict("
+                "model, options=StateDictOptions(full_state_dict=True, cpu_offload=True)) on every rank, and pass "
+                "the result as state_dict="
+            )
+        return save(model, *args, **kwargs)
+
+    base.save_pretrained = save_pretrained
     base.from_pretrained = classmethod(from_pretrained)
     base._from_config = classmethod(from_config)
     base.set_experts_implementation = set_experts_implementation
+
+
+def _is_sharded(model: Any) -> bool:
+    return any(has_experts_interface(module) and "sharding" in vars(module) for module in model.modules())
 
 
 def _names_moecore(choice: object) -> bool:

@@ -14,8 +14,9 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moecore import packed
+from moecore.expert_bank import has_experts_interface
 from moecore.hf.checkpoint import Origins, Reader, state_to_save
-from moecore.hf.forward import NAME, has_experts_interface, matrix_names
+from moecore.hf.forward import NAME, matrix_names
 from moecore.weights.format import Block
 
 _READ_METHODS = ("fp8", "mxfp4", "compressed-tensors", "modelopt", NAME)

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from moecore import packed
 from moecore.compiling import constant_when_compiled
-from moecore.expert_bank import ExpertBank
-from moecore.hf.forward import NAME, has_experts_interface, matrix_names
+from moecore.expert_bank import ExpertBank, has_experts_interface
+from moecore.hf.forward import NAME, matrix_names
 from moecore.weights import LoRA
 
 _warned: set[str] = set()

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from moecore import packed
-from moecore.expert_bank import ExpertBank
+from moecore.expert_bank import ExpertBank, has_experts_interface
 from moecore.hf import prepare_for_packing
-from moecore.hf.forward import has_experts_interface, matrix_names
+from moecore.hf.forward import matrix_names
 from moecore.weights import QuantizedWeights, quantize
 from moecore.weights.format import Block
 

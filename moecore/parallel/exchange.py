@@ -6,7 +6,6 @@ was computed while the rows travelled is differentiated while their gradients tr
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,26 +18,46 @@ from moecore.parallel.transports import Arrival, Route
 
 def dispatch(route: Route, rows: Tensor) -> Arrival:
     """``route.dispatch``, with a gradient."""
-    return _begin(rows, route.dispatch, route.combine)
+    return _begin(rows, route, outward=True)
 
 
 def combine(route: Route, rows: Tensor) -> Arrival:
     """``route.combine``, with a gradient."""
-    return _begin(rows, route.combine, route.dispatch)
+    return _begin(rows, route, outward=False)
+
+
+def _move(rows: Tensor, route: Route, outward: bool) -> Arrival:
+    return route.dispatch(rows) if outward else route.combine(rows)
 
 
 class _Move:
-    def __init__(self, there: Callable[[Tensor], Arrival], back: Callable[[Tensor], Arrival]) -> None:
-        self.there, self.back = there, back
+    def __init__(self, route: Route, outward: bool) -> None:
+        self.route, self.outward = route, outward
         self.under_way: list[Arrival] = []
 
 
-def _begin(rows: Tensor, there: Callable[[Tensor], Arrival], back: Callable[[Tensor], Arrival]) -> Arrival:
+def _begin(rows: Tensor, route: Route, outward: bool) -> Arrival:
     if not (rows.requires_grad and torch.is_grad_enabled()):
-        return there(rows)
-    move = _Move(there, back)
+        return _move(rows, route, outward)
+    if torch.compiler.is_compiling():
+        arrived = _AtOnce.apply(rows, route, outward)
+        return lambda: arrived
+    move = _Move(route, outward)
     ticket = _Start.apply(rows, move)
     return lambda: _Finish.apply(ticket, move)
+
+
+class _AtOnce(torch.autograd.Function):
+    """A whole move in one node, which torch.compile can trace."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, route: Route, outward: bool) -> Tensor:
+        ctx.route, ctx.outward = route, outward
+        return _move(rows, route, outward)()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _move(gradient, ctx.route, not ctx.outward)(), None, None
 
 
 class _Start(torch.autograd.Function):
@@ -47,7 +66,7 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, move: _Move) -> Tensor:
         ctx.move = move
-        move.under_way.append(move.there(rows.detach()))
+        move.under_way.append(_move(rows.detach(), move.route, move.outward))
         return rows.new_empty(0)
 
     @staticmethod
@@ -68,7 +87,7 @@ class _Finish(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (ticket,) = ctx.saved_tensors
-        ctx.move.under_way.append(ctx.move.back(gradient.detach()))
+        ctx.move.under_way.append(_move(gradient.detach(), ctx.move.route, not ctx.move.outward))
         return torch.empty_like(ticket), None
 
 

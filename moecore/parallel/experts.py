@@ -36,13 +36,21 @@ class Sharding:
     def __init__(self, layout: Layout, identity: Identity, dispatcher: Dispatcher | None, chunks: int | None) -> None:
         self.layout, self.identity, self.dispatcher, self.chunks = layout, identity, dispatcher, chunks
         self.size = layout.ranks.numel()
+        self._waits = dispatcher is not None and dispatcher.transport.waits_for_host
 
     def add_up(self, values: Tensor) -> Tensor:
         """Replace ``values`` with their sum over the mesh."""
         return self.layout.add_up(values)
 
+    def experts(self, *arguments: Any, **options: Any) -> Tensor:
+        """:func:`moecore.experts` over all the ranks. ``meanwhile`` runs while the tokens travel."""
+        return self._outside_graphs(*arguments, **options) if self._waits else self._run(*arguments, **options)
+
     @torch.compiler.disable
-    def experts(
+    def _outside_graphs(self, *arguments: Any, **options: Any) -> Tensor:
+        return self._run(*arguments, **options)
+
+    def _run(
         self,
         x: Tensor,
         expert_ids: Tensor,
@@ -57,7 +65,6 @@ class Sharding:
         meanwhile: Callable[[], object] | None = None,
         **options: Any,
     ) -> Tensor:
-        """:func:`moecore.experts` over all the ranks. ``meanwhile`` runs while the tokens travel."""
         if (dtype := autocast_dtype(x)) is not None:
             x = autocast_to(x, dtype)
         given = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
@@ -148,7 +155,7 @@ class Sharding:
                 continue
             bound = (bank.w_in if name.endswith("in") else bank.w_out).shape[-1] ** -0.5
             own, cuts = layout.own_experts(parameter.shape[0]), [("width", axis)]
-            if parameter.device_mesh != layout.mesh and self._has_replicas:  # FSDP2 has divided this rank's part.
+            if self._has_replicas and not any(each.is_replicate() for each in parameter.placements):  # FSDP2's doing
                 if (fsdp_axis := parameter.placements[0].dim) == 0:
                     own = layout.block(own, "replica")
                 else:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import get_total_norm  # Bound here, before stock.py wraps it.
 
 from moecore.parallel.ownership import local_parts
 
@@ -40,7 +41,7 @@ def total_norm(
     norms = []
     for groups, parts in local_parts(gradients).items():
         filled = [part for part in parts if part.numel()] or [parts[0].new_zeros(1)]
-        norm = torch.nn.utils.get_total_norm(filled, norm_type, foreach=foreach).double()
+        norm = get_total_norm(filled, norm_type, foreach=foreach).double()
         for group in groups:
             # Gathered by a sum, because a maximum may lose a NaN.
             of_each_rank = norm.new_zeros(group.size())

@@ -5,23 +5,23 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from moecore import packed
-from moecore.activations import Activation, resolve
-from moecore.expert_bank import ExpertBank
-from moecore.layer import MoE
 from moecore.parallel import stock
 from moecore.parallel.agreement import Identity, require_agreement
 from moecore.parallel.dispatch import Dispatcher
 from moecore.parallel.experts import WIDTH_AXES, Sharding
+from moecore.parallel.holders import Holder, find_holders
 from moecore.parallel.layout import Dimension, Layout
+from moecore.parallel.transports import Transport
 from moecore.parallel.transports.all_to_all import MAX_CHUNKS, AllToAll
+from moecore.parallel.transports.peer import Peer
+from moecore.routing.tally import Tally
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,21 +36,26 @@ def shard_experts(
     expert_dim: Dimension | tuple[str | int, str | int] = None,
     replica_dim: Dimension = None,
     width_dim: Dimension = None,
+    transport: Literal["all_to_all", "peer"] = "all_to_all",
+    max_tokens: int = 16384,
     chunks: int | None = None,
     force_dispatch: bool = False,
 ) -> Model:
-    """Make the expert parameters of each ``moecore.MoE`` in ``model`` DTensors on ``mesh``, in place. Returns it.
+    """Make the expert parameters in ``model`` DTensors on ``mesh``, in place. Returns it.
 
     Every rank of the mesh calls it, before the model is wrapped or given to an optimizer. The values are the first
     rank's. Each rank then passes its own tokens, and the experts' gradients are the mean over the mesh's ranks.
 
     Args:
-        model: a layer, or a module that holds some. It may be on the meta device.
+        model: a ``moecore.MoE``, a module that holds some, or a transformers model that runs on moecore.
+            It may be on the meta device.
         mesh: all the ranks that train this model together.
         expert_dim: the mesh's dimension along which the experts differ; by default, the one that is left. Or two,
             across nodes and then within one: a token then crosses the network once for each node.
         replica_dim: the one along which they are copies.
         width_dim: the one along which each expert's intermediate width is split.
+        transport: ``all_to_all``, or ``peer``, which reads rows from symmetric memory and never waits for the host.
+        max_tokens: under ``peer``, the most tokens that a rank may pass in one call. Time and memory grow with it.
         chunks: the parts in which a rank's tokens travel, so that one is computed while the next is under way. By
             default two for a large batch, and otherwise one.
         force_dispatch: exchange tokens even where a rank has every expert, to measure or test that path.
@@ -59,37 +64,87 @@ def shard_experts(
         raise TypeError(f"mesh must be a DeviceMesh, not {type(mesh).__name__}; DeviceMesh.from_group makes one")
     if mesh.get_coordinate() is None:
         raise ValueError(f"rank {dist.get_rank()} is not in the mesh, which has {mesh.mesh.tolist()}")
-    layers = {name or "the layer": module for name, module in model.named_modules() if isinstance(module, MoE)}
+    holders = find_holders(model)
     settings: dict[str, object] = {"expert_dim": expert_dim, "replica_dim": replica_dim, "width_dim": width_dim}
-    settings |= {"chunks": chunks, "force_dispatch": force_dispatch, "the MoE layers": list(layers)}
-    for name, layer in layers.items():
-        settings |= {f"{key} of {name}": value for key, value in _settings(layer).items()}
+    settings |= {"transport": transport, "max_tokens": max_tokens, "chunks": chunks, "force_dispatch": force_dispatch}
+    settings["the MoE layers"] = [holder.name for holder in holders]
+    for holder in holders:
+        settings |= holder.settings()
     require_agreement(settings, mesh.get_all_groups())
 
     # From here on the ranks have the same facts, so what one refuses, all do.
-    if not layers:
-        raise ValueError(f"this {type(model).__name__} holds no moecore.MoE layer")
-    if chunks is not None and not (isinstance(chunks, int) and 1 <= chunks <= MAX_CHUNKS):
-        raise ValueError(f"chunks must be from 1 to {MAX_CHUNKS}, not {chunks!r}")
+    if not holders:
+        raise ValueError(f"this {type(model).__name__} holds no moecore.MoE layer, and no transformers experts")
+    _check_options(transport, max_tokens, chunks)
     layout = Layout(mesh, {**_expert_roles(expert_dim), "replica": replica_dim, "width": width_dim})
-    for name, layer in layers.items():
-        _check_kind(name, layer, mesh)
-        _check_sizes(name, layer, layout)
+    for holder in holders:
+        holder.check_kind(mesh)
+        holder.check_sizes(layout)
     if "node" in layout.dims:
         chunks = chunks or 1  # The ranks of a node pass on each chunk together, so all need the same number.
+    carrier: Transport | None = None
+    group, blocks = layout.exchange() or (None, [])
+    if group is not None and (force_dispatch or group.size() > 1):
+        limit, row_bytes = max_tokens * layout.size("node"), max(map(_row_bytes, holders))
+        carrier = Peer(group, limit, row_bytes, mesh.device_type) if transport == "peer" else AllToAll(group)
 
     stock.adapt_torch()
-    exchange, sharded = layout.exchange(), dict[nn.Parameter, nn.Parameter]()
-    for name, layer in layers.items():
-        bank: Any = layer.bank
-        for key, whole in list(bank.named_parameters(recurse=False)):
+    sharded: dict[nn.Parameter, nn.Parameter] = {}
+    for holder in holders:
+        num_experts = holder.second_matrix().shape[0]
+        for key, whole in holder.parameters().items():
             if whole not in sharded:  # Tied parameters stay tied.
                 sharded[whole] = _distribute(whole, layout, WIDTH_AXES.get(key, 0))
-            setattr(bank, key, sharded[whole])
+            setattr(holder.bank, key, sharded[whole])
         number = next(_layer_numbers[tuple(layout.ranks.flatten().tolist())])
-        dispatcher = _dispatcher(layout, exchange, layer.num_experts, force_dispatch)
-        bank.sharding = Sharding(layout, Identity(f"{name} (sharded layer {number})", number), dispatcher, chunks)
+        identity = Identity(f"{holder.name} (sharded layer {number})", number)
+        holder.bank.sharding = Sharding(layout, identity, _dispatcher(layout, carrier, blocks, num_experts), chunks)
+        holder.block.register_forward_pre_hook(_refuse_dtensors)
+        holder.bank.register_load_state_dict_pre_hook(_refuse_another_ranks_part)
+        if not holder.is_layer:
+            holder.bank.tally = Tally(num_experts, "cpu")
     return model
+
+
+def _check_options(transport: str, max_tokens: int, chunks: int | None) -> None:
+    if transport not in ("all_to_all", "peer"):
+        raise ValueError(f"transport must be all_to_all or peer, not {transport!r}")
+    if not isinstance(max_tokens, int) or max_tokens < 1:
+        raise ValueError(f"max_tokens must be a positive integer, not {max_tokens!r}")
+    if chunks is not None and not (isinstance(chunks, int) and 1 <= chunks <= MAX_CHUNKS):
+        raise ValueError(f"chunks must be from 1 to {MAX_CHUNKS}, not {chunks!r}")
+    if transport == "peer" and chunks not in (None, 1):
+        raise ValueError(f"transport='peer' moves all of a rank's tokens at once, so it cannot take {chunks=}")
+
+
+def _row_bytes(holder: Holder) -> int:
+    """The most that a token takes to travel, as itself or as its ids and weights."""
+    num_experts, hidden, _ = holder.second_matrix().shape
+    floats = [each.element_size() for each in holder.block.parameters() if each.is_floating_point()]
+    size = max(floats, default=4)
+    return max(hidden * size, 2 * num_experts * max(size, 4))
+
+
+def _refuse_dtensors(block: nn.Module, inputs: tuple[object, ...]) -> None:
+    if any(isinstance(each, DTensor) for each in inputs):
+        raise TypeError(
+            "after moecore.parallel.shard_experts each rank passes its own tokens, not a DTensor. Pass x.to_local(), "
+            "and wrap the output with DTensor.from_local; PrepareModuleInput(use_local_output=True) does the first"
+        )
+
+
+def _refuse_another_ranks_part(bank: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    for name, own in bank.named_parameters(recurse=False):
+        found = state.get(prefix + name)
+        if not isinstance(own, DTensor) or found is None:
+            continue
+        if not isinstance(found, DTensor) or found.device_mesh.get_coordinate() != own.device_mesh.get_coordinate():
+            whose = "another rank's" if isinstance(found, DTensor) else "all the"
+            raise ValueError(
+                f"{prefix}{name} holds {whose} experts, but after "
+                "moecore.parallel.shard_experts each rank holds its own part. Use torch.distributed.checkpoint, or "
+                "get_model_state_dict and set_model_state_dict with StateDictOptions(full_state_dict=True)"
+            )
 
 
 def _expert_roles(expert_dim: Any) -> dict[str, Dimension]:
@@ -105,62 +160,10 @@ def _distribute(whole: nn.Parameter, layout: Layout, width_axis: int) -> nn.Para
     return nn.Parameter(part, whole.requires_grad)
 
 
-def _dispatcher(
-    layout: Layout, exchange: tuple[dist.ProcessGroup, list[int]] | None, num_experts: int, forced: bool
-) -> Dispatcher | None:
-    dispatcher, of_node = None, layout.block(range(num_experts), "node")
-    if exchange is not None and (forced or exchange[0].size() > 1):
-        dispatcher = Dispatcher(AllToAll(exchange[0]), exchange[1], len(layout.block(of_node, "expert", 0)))
+def _dispatcher(layout: Layout, carrier: Transport | None, blocks: list[int], num_experts: int) -> Dispatcher | None:
+    of_node = layout.block(range(num_experts), "node")
+    dispatcher = None if carrier is None else Dispatcher(carrier, blocks, len(layout.block(of_node, "expert", 0)))
     if (nodes := layout.size("node")) > 1:
         each = len(layout.block(range(num_experts), "node", 0))
         dispatcher = Dispatcher(AllToAll(layout.groups["node"]), range(nodes), each, onward=dispatcher)
     return dispatcher
-
-
-def _settings(layer: MoE) -> dict[str, object]:
-    settings = {name: getattr(layer, name) for name in ("num_experts", "hidden_size", "intermediate_size", "top_k")}
-    activation = getattr(layer.bank, "activation", None)
-    settings["experts"] = type(layer.bank).__name__
-    settings["activation"] = resolve(activation) if isinstance(activation, (str, Activation)) else "a callable"
-    settings["quantisation"] = packed.layouts(layer.bank)
-    settings["track_load"] = layer.tallies is not None
-    settings["routing"] = getattr(layer.router, "options", type(layer.router).__name__)
-    for name, parameter in layer.bank.named_parameters(recurse=False):
-        frozen = "" if parameter.requires_grad else ", frozen"
-        settings[name] = f"{list(parameter.shape)} ({parameter.dtype}, {parameter.device.type}{frozen})"
-    return {key: str(value) for key, value in settings.items()}
-
-
-def _check_kind(name: str, layer: MoE, mesh: DeviceMesh) -> None:
-    bank = layer.bank
-    if not isinstance(bank, ExpertBank):
-        raise NotImplementedError(
-            f"{name} has your own expert modules, which cannot be sharded. Pass shard_experts the other layers"
-        )
-    if isinstance(bank.w_in, DTensor):
-        raise ValueError(f"the experts of {name} are sharded already. Call shard_experts once, and before fully_shard")
-    if type(bank) is not ExpertBank:
-        raise NotImplementedError(f"the experts of {name} are a {type(bank).__name__}, which cannot be sharded")
-    if bank.w_in.device.type not in ("meta", "cpu", mesh.device_type):
-        raise ValueError(f"{name} is on {bank.w_in.device.type}, but the mesh is for {mesh.device_type}")
-
-
-def _check_sizes(name: str, layer: MoE, layout: Layout) -> None:
-    nodes, ranks, parts = (layout.size(role) for role in ("node", "expert", "width"))
-    of_nodes = (layout.block(range(layer.num_experts), "node", node) for node in range(nodes))
-    if not all(layout.block(experts, "expert", ranks - 1) for experts in of_nodes):
-        raise ValueError(
-            f"{name} has {layer.num_experts} experts, which leaves some of {nodes * ranks} ranks with none. Use a mesh "
-            "with another dimension, and give that as width_dim or replica_dim"
-        )
-    if "width" in layout.dims and packed.layouts(layer.bank):
-        raise NotImplementedError(f"width_dim cannot split {name}: quantised experts are sharded whole")
-    if parts == 1:
-        return
-    if not isinstance(resolve(layer.bank.activation), Activation):  # type: ignore[arg-type]
-        raise NotImplementedError(f"width_dim cannot split {name}: its callable activation may need all the columns")
-    if layer.intermediate_size % parts or (layer.bank.b_out is not None and layer.hidden_size % parts):
-        raise ValueError(
-            f"width_dim has {parts} ranks, which must divide the intermediate_size of {name}, "
-            f"{layer.intermediate_size}, and with biases its hidden_size, {layer.hidden_size}"
-        )

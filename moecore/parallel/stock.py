@@ -38,6 +38,7 @@ def adapt_torch() -> None:
     register_optimizer_step_pre_hook(_refuse_replaced_parameters)
     wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_mesh_too)
     wrap(nn.utils.clip_grad, "_get_total_norm", _norm_over_ranks)
+    wrap(nn.utils, "get_total_norm", _norm_over_ranks)
     wrap(torch.amp.GradScaler, "_unscale_grads_", _unscale_over_ranks)
     wrap(FSDPParam, "__init__", _fsdp_along_replicas_only)
 
@@ -51,6 +52,11 @@ def _leave_experts_out_of_ddp(parent: Any, name: str, model: nn.Module | None) -
         rest = [parameter for key, parameter in model.named_parameters() if key not in names]
         if not any(parameter.requires_grad for parameter in rest):
             raise ValueError("only the experts train, which DistributedDataParallel refuses. Use moecore.parallel.ddp")
+        if getattr(getattr(model, "_trainer", None), "checkpoint_callbacks", None):
+            raise ValueError(
+                "under DDP, Lightning would save only the first rank's experts. Use its ModelParallelStrategy with "
+                "moecore.parallel.shard_experts, as docs/frameworks.md shows, or pass enable_checkpointing=False"
+            )
         parent.parameters_to_ignore, parent._module_parameters = names, rest
 
 

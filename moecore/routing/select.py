@@ -14,14 +14,6 @@ def best(merit: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values[..., :k], indices[..., :k].contiguous()
 
 
-def top_k(logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """Softmax routing's ids and weights [T, K]."""
-    expert_ids = best(logits.detach(), k)[1]
-    return expert_ids, logits.gather(1, expert_ids).softmax(1) if renormalize else logits.softmax(1).gather(
-        1, expert_ids
-    )
-
-
 def within_best_groups(scores: Tensor, groups: int, top_groups: int) -> Tensor:
     """``scores`` with -inf outside each token's best groups. A group ranks by the sum of its two best scores."""
     grouped = scores.unflatten(1, (groups, scores.shape[1] // groups))

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from moecore.activations import RowFunction
-from moecore.compat.common import check_shapes, fused_name, is_unaltered, unwrapped
+from moecore.compat.common import check_shapes, fused_name, unwrapped
 from moecore.compat.fastmoe.layers import _fmoe_general_global_forward
 from moecore.compat.fastmoe.linear import FMoELinear
 from moecore.compat.fastmoe.views import OneExpertsLinear, with_own_storage
 from moecore.functional import experts
+from moecore.modules import is_unaltered
 from moecore.sorted import sorted_experts
 
 Layout = Literal["per_expert", "fused"]

@@ -32,9 +32,12 @@ class Route(Protocol):
 
 class Transport(Protocol):
     group: dist.ProcessGroup
+    waits_for_host: bool  # If not, torch.compile may trace it.
 
     def plan(self, goes_WT: Tensor, most: int, chunks: int, note: Note) -> tuple[Sequence[Route], Sequence[Note]]:
         """Routes for consecutive runs of the tokens, and every rank's ``note``.
+
+        A transport that cannot read the others' notes fails on the device if they differ, and returns its own.
 
         Args:
             goes_WT: whether each token goes to each rank.

@@ -63,6 +63,8 @@ class _Route(NamedTuple):
 
 
 class AllToAll:
+    waits_for_host = True
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
 

@@ -17,6 +17,8 @@ multiprocessing.set_forkserver_preload(["pytest", "moecore.parallel", "torch.dis
 
 def _serve(pipe, environment, backend, store, rank, size, timeout):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    # Let several ranks share one card.
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=timeout)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)

@@ -283,6 +283,8 @@ def refusals():
         (lambda: shard(layer(activation=torch.tanh), "width=4"), "callable activation"),
         (lambda: shard(layer(experts=[nn.Identity()] * 8), "expert=4"), "your own expert modules"),
         (lambda: shard(layer(), "expert=4", chunks=0), "from 1 to 8, not 0"),
+        (lambda: shard(layer(), "expert=4", transport="nvlink"), "all_to_all or peer, not 'nvlink'"),
+        (lambda: shard(layer(), "expert=4", transport="peer", chunks=2), "cannot take chunks=2"),
         (lambda: shard(sharded, "expert=4"), "sharded already"),
         (lambda: parallel.shard_experts(layer(), square), "['replica', 'expert'] have no role"),
         (lambda: parallel.shard_experts(layer(), square, width_dim="tp"), "width_dim='tp', but"),

@@ -1,6 +1,7 @@
-"""One rank over NCCL, and two that share a card over gloo. The same checks run on the CPU, which keeps them working."""
+"""One, two and four ranks on one card, over NCCL and gloo. The same checks run on the CPU, which keeps them working."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,14 +14,18 @@ import moecore
 from moecore import parallel
 from tests.moecore.parallel.cases import mean_over_ranks
 from tests.moecore.parallel.ranks import Ranks
+from tests.moecore.parallel.test_peer import files_as_symmetric_memory
 
 H, WIDTH, E, K = 256, 128, 8, 3
+PEER = {"transport": "peer", "max_tokens": 320}
 
 
 @pytest.fixture(
     scope="module",
     params=[
         pytest.param(("cuda", "nccl", 1), marks=pytest.mark.gpu, id="nccl-1"),
+        pytest.param(("cuda", "nccl", 2), marks=pytest.mark.gpu, id="nccl-2"),
+        pytest.param(("cuda", "nccl", 4), marks=pytest.mark.gpu, id="nccl-4"),
         pytest.param(("cuda", "gloo", 2), marks=pytest.mark.gpu, id="gloo-2"),
         pytest.param(("cpu", "gloo", 2), id="cpu-2"),
     ],
@@ -32,14 +37,26 @@ def on_device(request):
     ranks.stop()
 
 
-def build(device, dtype, **sharding):
+def build(device, dtype, balance_loss=None, **sharding):
     if device == "cuda":
         torch.cuda.set_device(0)
     backend = "cuda" if device == "cuda" else "torch"
-    plain = moecore.MoE(H, WIDTH, E, K, bias=True, shared_experts=1, backend=backend, device=device, dtype=dtype)
+    plain = moecore.MoE(
+        H,
+        WIDTH,
+        E,
+        K,
+        bias=True,
+        shared_experts=1,
+        balance_loss=balance_loss,
+        backend=backend,
+        device=device,
+        dtype=dtype,
+    )
     # Some releases of init_device_mesh add NCCL to a gloo group, and NCCL refuses two ranks on one card.
     mesh = DeviceMesh.from_group(dist.group.WORLD, device)
-    return plain, parallel.shard_experts(copy.deepcopy(plain), mesh, force_dispatch=True, **sharding)
+    with files_as_symmetric_memory() if device == "cpu" else nullcontext():
+        return plain, parallel.shard_experts(copy.deepcopy(plain), mesh, force_dispatch=True, **sharding)
 
 
 def assert_near(actual, expected, what, tolerance=0.02):
@@ -57,7 +74,7 @@ def assert_near(actual, expected, what, tolerance=0.02):
 def matches_the_plain_layer(device, sharding):
     plain, sharded = build(device, torch.bfloat16, **sharding)
     rank, size = dist.get_rank(), dist.get_world_size()
-    for counts in (300, 77), (130, 0), (0, 0):
+    for counts in (300, 77, 1, 190), (130, 0, 0, 9), (0, 0, 0, 0):
         xs = [torch.randn(count, H, device=device, dtype=torch.bfloat16, requires_grad=True) for count in counts[:size]]
         dys = [torch.randn_like(x) for x in xs]
         plain.zero_grad()
@@ -78,9 +95,42 @@ def matches_the_plain_layer(device, sharding):
             assert_near(gradient, theirs.grad / size, f"the gradient of {name} for {counts}")
 
 
-@pytest.mark.parametrize("sharding", [{}, {"chunks": 2}, {"width_dim": 0}], ids=["experts", "chunks", "width"])
+@pytest.mark.parametrize(
+    "sharding", [{}, {"chunks": 2}, {"width_dim": 0}, PEER], ids=["experts", "chunks", "width", "peer"]
+)
 def test_matches_the_plain_layer(on_device, sharding):
     on_device(matches_the_plain_layer, sharding)
+
+
+def captured(device, how):
+    _, sharded = build(device, torch.bfloat16, balance_loss=0, **PEER)
+    x = torch.randn(100 + dist.get_rank(), H, device=device, dtype=torch.bfloat16, requires_grad=True)
+
+    def step(model=sharded):
+        y = model(x)
+        gradients = torch.autograd.grad(y.float().square().sum(), (x, sharded.experts.w_in, sharded.router.weight))
+        return y.detach(), gradients[0], gradients[1].to_local(), gradients[2]
+
+    if how == "compile":
+        compiled = torch.compile(sharded, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+        for found, expected in zip(step(compiled), step(), strict=True):
+            assert_near(found, expected, "compiled")
+    elif device == "cuda":
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            stream.wait_stream(torch.cuda.default_stream())
+            step(), step()
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+                results = step()
+            for _ in range(2):
+                x.detach().normal_()
+                graph.replay()
+                assert all(map(torch.equal, results, step()))
+            stream.synchronize()
+
+
+@pytest.mark.parametrize("how", ["graph", "compile"])
+def test_the_peer_transport_is_captured_forward_and_backward(on_device, how):
+    on_device(captured, how)
 
 
 def trains(device, option):

@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -181,6 +182,25 @@ def checkpoint_refuses(kind, folder):
 @pytest.mark.parametrize("kind", COMPAT)
 def test_a_distributed_checkpoint_refuses_to_keep_one_ranks_experts(on_ranks, kind, tmp_path):
     on_ranks(2, checkpoint_refuses, kind, tmp_path)
+
+
+def wrong_tensors():
+    plain, sharded = pair(layer(), "expert=2")
+    with pytest.raises(TypeError, match=r"Pass x\.to_local\(\)"):
+        sharded(DTensor.from_local(batches()[0], mesh_of("expert=2"), [Shard(0)]))
+    states = [None, None]
+    dist.all_gather_object(states, sharded.state_dict())
+    sharded.load_state_dict(states[dist.get_rank()])
+    for state, words in (
+        (states[1 - dist.get_rank()], "another rank's experts"),
+        (plain.state_dict(), "all the experts"),
+    ):
+        with pytest.raises(ValueError, match=f"{words}.*full_state_dict=True"):
+            sharded.load_state_dict(state)
+
+
+def test_a_dtensor_of_tokens_and_another_ranks_file_are_refused(on_ranks):
+    on_ranks(2, wrong_tensors)
 
 
 def in_different_layers():

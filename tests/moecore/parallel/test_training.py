@@ -23,6 +23,10 @@ needs_ignored_params = pytest.mark.skipif(
 def wrap(model, wrapper, **options):
     if wrapper == "ddp":
         return parallel.ddp(model)
+    if wrapper == "fsdp along replicas":
+        for moe in model[1], model[3]:
+            fully_shard(moe.experts, mesh=moe.experts.w_in.device_mesh["replica"], **options)
+        return fully_shard(model, mesh=mesh_of(f"data={dist.get_world_size()}"), **options)
     options |= {"mesh": mesh_of(f"data={dist.get_world_size()}"), "ignored_params": parallel.expert_parameters(model)}
     fully_shard(model[1], **options)
     return fully_shard(model, **options)
@@ -62,6 +66,27 @@ def trains_like_one_process(mesh, wrapper, options):
 )
 def test_trains_like_one_process(on_ranks, mesh, wrapper, option):
     on_ranks(size_of(mesh), trains_like_one_process, mesh, wrapper, {option: True})
+
+
+@needs_ignored_params
+@pytest.mark.parametrize("mesh", ["replica=2 expert=2", "replica=2"])
+def test_fsdp_also_divides_the_experts_among_their_replicas(on_ranks, mesh):
+    on_ranks(size_of(mesh), trains_like_one_process, mesh, "fsdp along replicas", {"foreach": True})
+
+
+def starts_on_meta(wrapper, num_experts):
+    with torch.device("meta"):
+        model = wrap(shard(network(num_experts=num_experts), "replica=2 expert=2"), wrapper)
+    bank = model.to_empty(device="cpu")[1].experts
+    torch.manual_seed(1)
+    bank.reset_parameters()
+    return len(bank.w_in.to_local()), whole(bank.w_in).tolist()
+
+
+@needs_ignored_params
+def test_and_each_rank_then_holds_and_draws_only_its_slice(on_ranks):
+    (_, expected), *_ = on_ranks(4, starts_on_meta, "fsdp", 8)
+    assert on_ranks(4, starts_on_meta, "fsdp along replicas", 8) == [(2, expected)] * 4
 
 
 def test_eight_ranks_with_all_three_roles(on_ranks):
@@ -163,9 +188,14 @@ def resumes(mesh, wrapper, folder, first, steps=1):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @needs_ignored_params
 def test_a_checkpoint_moves_between_meshes_and_wrappers_and_into_one_process(on_ranks, tmp_path):
-    meshes = ["expert=4", "expert=2", "expert=2 width=2", "node=2 expert=2", None, "width=3", "replica=2 expert=2"]
+    meshes = ["expert=4", "expert=2", "expert=2 width=2", "node=2 expert=2", None, "replica=2 expert=2", "width=3"]
     for index, mesh in enumerate(meshes):
-        arguments = mesh, "fsdp" if index % 2 else "ddp", tmp_path, index
+        arguments = (
+            mesh,
+            "fsdp along replicas" if "replica" in str(mesh) else ("ddp", "fsdp")[index % 2],
+            tmp_path,
+            index,
+        )
         last = on_ranks(size_of(mesh), resumes, *arguments)[0] if mesh else resumes(*arguments)
     for name, expected in resumes(None, None, tmp_path / "unbroken", 0, steps=len(meshes)).items():
         assert_same(*(torch.tensor(values, dtype=torch.float64) for values in (last[name], expected)), name)

@@ -1,0 +1,41 @@
+"""``from_pretrained`` for experts that are spread over ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from moecore import packed
+
+
+@contextmanager
+def loading_sharded(mesh: Any, **options: Any) -> Iterator[None]:
+    """Within this, ``from_pretrained`` returns a model as ``shard_experts(model, mesh, **options)`` leaves it.
+
+    The experts are sharded while the model has no memory, so each rank reads only its own from the checkpoint.
+    Quantised experts are packed as they load, and so are read whole and sharded afterwards.
+    """
+    from transformers import PreTrainedModel
+
+    from moecore.parallel import shard_experts
+
+    original, models = vars(PreTrainedModel)["_load_pretrained_model"], []
+
+    def load(model: Any, *args: Any, **kwargs: Any) -> Any:
+        models.append(model)
+        quantised = any(packed.layouts(module) for module in model.modules())
+        if not quantised:
+            shard_experts(model, mesh, **options)
+        return original.__func__(model, *args, **kwargs)
+
+    PreTrainedModel._load_pretrained_model = staticmethod(load)
+    try:
+        yield
+    finally:
+        PreTrainedModel._load_pretrained_model = original
+    if not models:
+        raise RuntimeError("no checkpoint was loaded here. Pass any other model to moecore.parallel.shard_experts")
+    for model in models:
+        if not any("sharding" in vars(module) for module in model.modules()):
+            shard_experts(model, mesh, **options)
