@@ -1,6 +1,6 @@
-"""Time `moedoctor check` beside `python -m torch.utils.collect_env`, in the Python that runs this script.
+"""Time `moedoctor check` beside `python -m torch.utils.collect_env`, on one environment.
 
-python benchmarks/check_speed.py [--rounds 5]
+python benchmarks/check_speed.py [--rounds 5] [--python EXE]
 """
 
 from __future__ import annotations
@@ -25,9 +25,10 @@ CASES = {
 }
 
 
-def measure(arguments: tuple[str, ...], home: str) -> tuple[float, float]:
+def measure(arguments: tuple[str, ...], home: str, python: str) -> tuple[float, float]:
     """Seconds on the clock, and of processor time."""
-    command = [sys.executable, "-m", *arguments]
+    is_check = arguments[: len(CHECK)] == CHECK
+    command = [sys.executable, "-m", *arguments, "--python", python] if is_check else [python, "-m", *arguments]
     start, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     done = subprocess.run(command, env={**os.environ, "MOECORE_HOME": home}, capture_output=True, text=True)
     if done.returncode > 1 or not done.stdout:
@@ -38,11 +39,13 @@ def measure(arguments: tuple[str, ...], home: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--python", default=sys.executable, help="the interpreter to examine")
+    options = parser.parse_args()
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in CASES}
-    for _ in range(parser.parse_args().rounds):
+    for _ in range(options.rounds):
         with tempfile.TemporaryDirectory() as home:
             for name, (arguments, _) in CASES.items():
-                samples[name].append(measure(arguments, home))
+                samples[name].append(measure(arguments, home, options.python))
     medians = {
         name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in samples.items()
     }

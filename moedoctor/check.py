@@ -168,7 +168,7 @@ def _off_the_import_path(project: Path | None) -> Iterator[None]:
 
 
 def gather_facts(executable: str | Path = sys.executable, request: Request | None = None) -> Facts:
-    """Probes run side by side, so that the slow and the hung use up their time together."""
+    """Run every probe. They run side by side, so that tools which hang use up their time limits together."""
     request = request or Request()
     quick = request.quick
     logged = (*request.log.modules, *request.log.missing) if request.log else ()
@@ -249,7 +249,7 @@ def _with_copies_of(names: Sequence[str], python: Python) -> Python:
 
 
 def _compilers(toolkits: Sequence[Toolkit]) -> tuple[Compiler, ...]:
-    """With those that an earlier fix or `--fetch-toolkit` put into the store."""
+    """Find the host compilers, including those that a fix or `--fetch-toolkit` put into the store."""
     stored = matching(store.home(), "conda/gcc-*/bin", f"compilers/*-{platform.machine()}/bin")
     return find_compilers(extra_dirs=[*(each.root / "bin" for each in toolkits), *stored])
 
@@ -283,7 +283,7 @@ def _trial(
     trial = replace(trial, named_cause=name_cause(trial.output, Finding("toolchain.trial-failed", "error", "")))
     if is_plain_failure(trial, python, tools):
         return trial
-    return replace(trial, cure=find_passing_variables(trial, passes, tools, compilers(), os.environ))
+    return replace(trial, passes_with=find_passing_variables(trial, passes, tools, compilers(), os.environ))
 
 
 def _try_extension(

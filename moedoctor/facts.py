@@ -152,7 +152,7 @@ class Facts:
 
     @cached_property
     def setup(self) -> Setup:
-        """This machine, for the judge."""
+        """The versions of this machine's parts, in the form that the judge takes."""
         torch, tools = self.torch, self.extension_tools
         toolkit, builder, cxx = tools.toolkit, torch.cpp_extension if torch else None, tools.cxx.compiler
         named = "clang" if cxx.name.startswith("clang") else "gcc"

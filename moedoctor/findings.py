@@ -24,7 +24,7 @@ class Fix:
 
     @property
     def safety(self) -> Safety:
-        """That of its most invasive action."""
+        """The safety level of its most invasive action."""
         return max((action.safety for action in self.actions), key=SAFETIES.index, default="person")
 
     @property

@@ -24,7 +24,7 @@ parse_version = functools.cache(Version)
 
 
 def oldest_gcc(table: Mapping[str, int], version: Version | None) -> int:
-    """0 where nothing is known."""
+    """Return the oldest major version of gcc that `table` allows for this release, or 0 if that is not known."""
     reached = (gcc for since, gcc in table.items() if version and version.release >= parse_version(since).release)
     return max(reached, default=0)
 
@@ -90,7 +90,7 @@ def toolkit_to_fetch(cuda: Version, gpus: Iterable[int] = (), glibc: Version | N
 
 
 def release(version: Version) -> str:
-    """12.4 for 12.4.131."""
+    """Return the major and minor version, such as "12.4" for 12.4.131."""
     return f"{version.major}.{version.minor}"
 
 

@@ -61,7 +61,7 @@ _CONDA_PACKAGES = {
 
 
 def conda_package(name: str) -> str | None:
-    """`name` is as in "cusparse.h", or "cusparse" for the library."""
+    """Return conda-forge's package for a header such as "cusparse.h", or for a library such as "cusparse"."""
     matches = ((re.match(pattern, name), package) for pattern, package in _CONDA_PACKAGES.items())
     return next((match.expand(package) for match, package in matches if match), None)
 

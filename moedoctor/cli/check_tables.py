@@ -12,7 +12,7 @@ from moedoctor.facts import Facts
 from moedoctor.findings import first_few
 from moedoctor.probes.binaries.binary import Binary
 from moedoctor.probes.binaries.loader import Library
-from moedoctor.probes.binaries.module import Installed, Module
+from moedoctor.probes.binaries.module import InstalledCopy, Module
 from moedoctor.probes.machine.search_paths import Found
 from moedoctor.probes.machine.toolkit import Toolkit
 from moedoctor.probes.machine.torch_tools import ChosenCompiler
@@ -31,7 +31,7 @@ _SHORT_LIST = 3
 
 
 def sections(facts: Facts, *, verbose: bool) -> list[Section]:
-    """The first has no title."""
+    """Return the tables of a report. The first describes the machine, and has no title."""
     tables = [("", list(_machine(facts, verbose)))]
     if verbose:
         tables += [("How torch chooses", list(_choices(facts))), ("Environment", list(_environment(facts)))]
@@ -166,7 +166,7 @@ def _module(module: Module, verbose: bool) -> Iterator[Row]:
     yield from _labelled("Compiled", [*lines, *more])
 
 
-def _describe_copy(installed: Installed) -> str:
+def _describe_copy(installed: InstalledCopy) -> str:
     notes = [installed.copy.source]
     if distribution := installed.distribution:
         notes.append(f"{distribution.name} {distribution.version} by {distribution.installer or 'an unknown tool'}")

@@ -24,7 +24,7 @@ from moedoctor.system.process import IMPORT_TIMEOUT
 
 
 def _interpreter(_: click.Context, __: click.Parameter, value: str | None) -> str:
-    """Links are kept: a venv's python is one."""
+    """Turn `--python` into an absolute path. Links are not resolved, since a venv's python is one."""
     if value is None:
         return choose_interpreter()
     named = os.path.expanduser(value)
@@ -56,7 +56,7 @@ def _log(_: click.Context, __: click.Parameter, file: BinaryIO | None) -> Logged
 
 
 def request_options(function: Callable[..., None]) -> Callable[..., None]:
-    """The command gets them as its first two arguments: the interpreter, and a `Request`."""
+    """Add the shared options to a command, which gets the interpreter and a `Request` as its first arguments."""
 
     @click.option("--python", metavar="EXE", callback=_interpreter, help="Examine this interpreter, 3.7 or later.")
     @click.option(

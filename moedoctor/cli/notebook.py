@@ -9,6 +9,7 @@ import io
 from moedoctor.check import Report
 from moedoctor.cli.check import print_report
 from moedoctor.findings import exit_status
+from moedoctor.system.process import setting
 
 
 class Diagnosis:
@@ -24,7 +25,8 @@ class Diagnosis:
         return not exit_status(self.findings)
 
     def __repr__(self) -> str:
-        with contextlib.redirect_stdout(io.StringIO()) as text:
+        # A notebook's kernel sets FORCE_COLOR.
+        with setting({"NO_COLOR": "1"}), contextlib.redirect_stdout(io.StringIO()) as text:
             print_report(self._report)
         return text.getvalue().rstrip()
 

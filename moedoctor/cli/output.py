@@ -80,7 +80,7 @@ def _line_breaks(line: str, width: int, hang: int) -> list[int]:
 
 
 def say_command(command: str, *, indent: int, stderr: bool = False) -> None:
-    """A command stays on one line, so that it survives being copied."""
+    """Print a command on one line, however long, so that it survives being copied."""
     say((command, "cyan"), indent=indent, wrap=False, stderr=stderr)
 
 

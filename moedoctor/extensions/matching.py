@@ -58,8 +58,8 @@ def install_beside_torch(python: Python, action: Install) -> Outcome:
     """Run an install with torch, and the CUDA libraries that came with it, held at their present versions."""
     held = {name: version for name, version in installed_versions(python).items() if TORCH_PART.fullmatch(name)}
     named = {canonicalize_name(re.split(r"[^\w.-]", each)[0]) for each in action.requirements}
-    # Where the action is about one of those libraries, the others may have to move with it.
-    names = {"torch"} & held.keys() if named & {*held, "cuda-toolkit"} else held.keys()
+    # Where the action is about torch or one of those libraries, the others may have to move with it.
+    names = {"torch"} & held.keys() if named & {*held, "torch", "cuda-toolkit"} else held.keys()
     with tempfile.TemporaryDirectory(prefix="moedoctor-") as folder:
         constraints = Path(folder, "held.txt")
         constraints.write_text("".join(f"{name}=={held[name]}\n" for name in names))
@@ -70,7 +70,9 @@ def install_beside_torch(python: Python, action: Install) -> Outcome:
         env = {
             name: value for name, value in os.environ.items() if name not in ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT")
         }
-        return run_logged(action.installer.words("install", *action.options, *action.requirements), where, env)
+        return run_logged(
+            action.installer.words("install", *action.options, *action.requirements), where, {**env, "PIP_USER": "0"}
+        )
 
 
 def _indexes(python: Python) -> Iterator[tuple[str, ...]]:

@@ -101,7 +101,7 @@ def project_targets(facts: Facts, project: Project) -> Iterator[Finding]:
 
 
 def _predates_removal(listed: list[str], arch: str) -> bool:
-    """A list that ends a major version before `arch` was dropped has no condition that guards against that."""
+    """Return whether a project's list is from before CUDA dropped `arch`, so that no condition guards it."""
     last = LAST_CUDA.get(str(_sm(arch)))
     firsts = (FIRST_CUDA.get(str(_sm(each)), "0") for each in listed)
     return last is not None and all(Version(first).major < Version(last).major for first in firsts)

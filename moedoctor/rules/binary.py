@@ -25,7 +25,7 @@ _KNOWN_LIBRARY = re.compile(
 
 
 def load_faults(facts: Facts, binary: Binary, rebuild: Fix, spares: Mapping[str, Path]) -> Iterator[Finding]:
-    """`spares` are files for the names that the loader does not find."""
+    """Report why a file would not load. `spares` maps the names of missing libraries to copies elsewhere."""
     name = binary.path.name
     if binary.problem:
         if binary.readable:
@@ -66,7 +66,7 @@ def load_faults(facts: Facts, binary: Binary, rebuild: Fix, spares: Mapping[str,
 
 
 def torch_symbols(facts: Facts, name: str, undefined: Sequence[Undefined], rebuild: Fix) -> Iterator[Finding]:
-    """Symbols that differ from torch's only in their strings point to the ABI flag; any other, to another torch."""
+    """Report undefined symbols of torch: as the wrong string ABI if only strings differ, else as another torch."""
     abi, torch = facts.torch_cxx11_abi, facts.torch
     of_abi = [each for each in undefined if None not in (abi, each.cxx11_abi) and each.cxx11_abi != abi]
     if others := [each for each in undefined if each not in of_abi]:
@@ -78,7 +78,7 @@ def torch_symbols(facts: Facts, name: str, undefined: Sequence[Undefined], rebui
 
 
 def run_faults(facts: Facts, binary: Binary, rebuild: Fix) -> Iterator[Finding]:
-    """What lets a file load, and fails later."""
+    """Report faults that let a file load and make it fail later, such as a stub or a mix of CUDA versions."""
     name, torch = binary.path.name, facts.torch
     for library in binary.libraries:
         if library.is_stub or (library.path and library.name == "libcuda.so.1" and facts.driver.is_stub):
@@ -98,7 +98,7 @@ def run_faults(facts: Facts, binary: Binary, rebuild: Fix) -> Iterator[Finding]:
 
 
 def gpu_fit(facts: Facts, name: str, binaries: Sequence[Binary], rebuild: Fix) -> Iterator[Finding]:
-    """A package may keep a file for each kind of GPU, so one that fits is enough."""
+    """Report each GPU that no file has code for. A package may keep a file for each kind, so one is enough."""
     codes = sorted({code for binary in binaries for code in binary.gpu_code})
     newest_ptx = ptx_isa(facts.driver.cuda) if facts.driver.cuda else None
     for sm in facts.target_sms if codes else ():
@@ -149,7 +149,7 @@ def lacks_only_foreign_libraries(binary: Binary, own: Sequence[str]) -> bool:
 def _all_missing(
     facts: Facts, binary: Binary, missing: Sequence[Library], rebuild: Fix, spares: Mapping[str, Path]
 ) -> Iterator[Finding]:
-    """The libraries of one CUDA, or of other software such as FFmpeg, are absent together and have one cure."""
+    """Report missing libraries in groups: those of one CUDA, or of software such as FFmpeg, have one cure."""
     groups: dict[object, list[Library]] = {}
     for each in missing:
         known = _KNOWN_LIBRARY.match(each.name) and (cuda_major(each.name) or each.name)

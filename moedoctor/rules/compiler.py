@@ -86,7 +86,7 @@ def _unknown_to_torch(facts: Facts, compiler: Compiler) -> str | None:
 
 
 def _by_bare_name(facts: Facts, compiler: Compiler) -> tuple[Fix, ...]:
-    """torch holds a clang that is named by its path to gcc's limit."""
+    """Offer to name clang without its folder, since torch applies gcc's limit to one that is named by path."""
     if compiler.family != "clang" or not compiler.path or judge(replace(facts.setup, cxx=compiler.for_judge)):
         return ()
     actions = (*link_into_store(facts, compiler.path, "clang++", "PATH"), SetVariable("CXX", "clang++"))

@@ -108,7 +108,7 @@ def against_nvrtc(facts: Facts) -> Iterator[Finding]:
 def nvrtc_is_ahead(
     facts: Facts, version: Version | None, subject: str, severity: Severity, libraries: Sequence[Library]
 ) -> Iterator[Finding]:
-    """A variable may have brought it in, if it is among `libraries`."""
+    """Report an NVRTC that is newer than the driver. If a variable brought it into `libraries`, offer to undo that."""
     cuda = facts.driver.cuda
     if version and cuda and version.release[:2] > cuda.release:
         summary = f"NVRTC {version} writes PTX that is too new for the driver"
@@ -153,7 +153,7 @@ def _unload(facts: Facts) -> tuple[Fix, ...]:
 
 
 def _hidden_windows_driver(facts: Facts) -> Finding | None:
-    """Under WSL only Windows' libcuda reaches the GPU, and the `cuda` package installs Linux's over it."""
+    """Report that Windows' libcuda, the only one that reaches the GPU under WSL, is not the one that loads."""
     driver, windows = facts.driver, facts.host.windows_libcuda
     if not windows or (driver.libcuda and (driver.cuda_status == 0 or "wsl" in driver.libcuda.parts)):
         return None

@@ -35,7 +35,7 @@ def goals(facts: Facts, findings: Sequence[Finding], *, will_build: bool = False
 
 
 def automatic_fixes(finding: Finding) -> list[Fix]:
-    """Those that need neither root nor a person. Replacing torch counts only where nothing else would do."""
+    """Return the fixes that need neither root nor a person. Replacing torch counts only if nothing else does."""
     gentle = [fix for fix in finding.fixes if fix.safety in ("safe", "packages")]
     return gentle or [fix for fix in finding.fixes if fix.safety == "torch"]
 

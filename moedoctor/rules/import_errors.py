@@ -63,7 +63,7 @@ def load_failure(facts: Facts, binary: Binary, failure: LoadFailure, rebuild: Fi
 
 
 def displaced_by_torch(facts: Facts, binary: Binary, failure: LoadFailure, rebuild: Fix) -> Finding:
-    """For a file that loads alone, so that a symbol which is undefined after torch is no fault of its link."""
+    """Explain a file that loads alone but not after torch, whose libraries must have replaced one of its own."""
     found = load_failure(facts, binary, failure, rebuild)
     if not found.id.startswith("link."):
         return found
@@ -89,7 +89,7 @@ def address_space_finding(subject: str, limit: int, evidence: tuple[str, ...]) -
 
 
 def foreseen_failure(facts: Facts, module: Module, binary: Binary, rebuild: Fix) -> Iterator[Finding]:
-    """What an import would say of the symbols that nothing defines."""
+    """Without an import, report the symbols that no library defines, as the import would."""
     if not (symbols := binary.undefined_other):
         return
     evidence = (str(binary.path), f"Undefined: {first_few([each[:200] for each in symbols], 2)}")

@@ -46,7 +46,7 @@ def overwritten_torch(facts: Facts) -> Iterator[Finding]:
 
 
 def builder(facts: Facts) -> Iterator[Finding]:
-    """What torch needs only in order to build, so that running code shows no fault."""
+    """Report damage to the parts of torch that only builds use: its headers and its cpp_extension module."""
     extension = facts.torch.cpp_extension if facts.torch else None
     is_needed = facts.project or (facts.torch_has_cuda and facts.extension_tools.toolkit)
     severity: Severity = "error" if is_needed else "warning"

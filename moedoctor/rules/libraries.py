@@ -16,13 +16,13 @@ from moedoctor.rules import toolkit
 
 
 def toolkit_is_settled(facts: Facts) -> bool:
-    """While torch's toolkit is itself the fault, all that it lacks merely follows."""
+    """Return whether torch takes a sound toolkit of the right version. Until then, what it lacks is not reported."""
     faults = (each for rule in (toolkit.home, toolkit.parts, toolkit.against_torch) for each in rule(facts))
     return facts.extension_tools.toolkit is not None and not any(each.severity == "error" for each in faults)
 
 
 def usual_needs(facts: Facts) -> Iterator[Finding]:
-    """What most extensions need. A project says for itself which of it matters."""
+    """Report the headers and libraries that most extensions need. A project is judged by its own needs instead."""
     if not (facts.torch_has_cuda and toolkit_is_settled(facts)):
         return
     runtime = facts.runtime

@@ -14,7 +14,7 @@ _SEEN_AT_IMPORT = ("abi.", "loader.", "extension.not-built", "python.dependency-
 
 
 def join(facts: Facts, log: LoggedFailure, findings: Sequence[Finding]) -> list[Finding]:
-    """The findings that explain the log come first, each quoting it."""
+    """Return the findings with those that explain the log first, each quoting it."""
     joined, rest = [], list(findings)
     for logged in log.findings:
         quote = tuple(f"In the log, {line}" for line in logged.evidence[:1])
@@ -29,7 +29,7 @@ def join(facts: Facts, log: LoggedFailure, findings: Sequence[Finding]) -> list[
 
 
 def _cause(facts: Facts, logged: Finding, findings: Sequence[Finding]) -> Finding | None:
-    """The same finding; else what stops the packages that the log names; else an error of the same subject."""
+    """Find the machine's finding with the same id, else one that stops the log's packages, else one of its subject."""
     of_imports = [*torch.installation(facts), *module.modules(facts)] if facts.request.modules else []
     errors = [each for each in findings if each.severity == "error"]
     candidates = (
@@ -42,7 +42,7 @@ def _cause(facts: Facts, logged: Finding, findings: Sequence[Finding]) -> Findin
 
 
 def _from_the_log_alone(facts: Facts, log: LoggedFailure, logged: Finding) -> Finding:
-    """A fault that the machine does not confirm, or that has been cured since."""
+    """Word a fault that the machine does not confirm. It is only `info` if it has been cured since."""
     imports = [each.imported for each in facts.modules if each.asked]
     imports_now = imports and all(each and not (each.error or each.failures) for each in imports)
     is_gone = imports_now and (log.at_import or logged.id.startswith(_SEEN_AT_IMPORT))

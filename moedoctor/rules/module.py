@@ -29,7 +29,7 @@ _VARIANT_MARKS = re.compile(r"[0-9]+|[-_.]?(cuda|cpu|rocm|xpu|hpu|nocublaslt|avx
 
 
 def modules(facts: Facts) -> Iterator[Finding]:
-    """One wheel may hold several packages, and its fault is reported for the first."""
+    """Report on every examined package. A wheel that holds several packages is blamed only once."""
     reported: set[tuple[object, str]] = set()
     for module in facts.modules:
         wheel = module.distribution.name if module.distribution and not module.asked else module.name
@@ -167,7 +167,7 @@ def _not_built(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Finding]:
 
 
 def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Finding]:
-    """Each kind of fault once. What the import showed outranks what the files suggest."""
+    """Report each kind of fault in a package's files once. What the import showed outranks what they suggest."""
     attempt = module.imported
     loaded = set(attempt.loaded if attempt else ())
     failed = {each.path: each for each in (attempt.failures if attempt else ())}
@@ -222,7 +222,7 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
 
 
 def _is_alternative(binary: Binary, sound: list[Binary], loaded: set[Path]) -> bool:
-    """One of a family, such as libx_cuda118.so and libx_cuda124.so, of which the package takes one that works."""
+    """Return whether this is an unused variant, such as libx_cuda118.so beside a libx_cuda124.so that works."""
     family = _VARIANT_MARKS.sub("", binary.path.name)
     kin = [each for each in sound if each is not binary and _VARIANT_MARKS.sub("", each.path.name) == family]
     return binary.path not in loaded and (
@@ -231,7 +231,7 @@ def _is_alternative(binary: Binary, sound: list[Binary], loaded: set[Path]) -> b
 
 
 def _is_needed(binary: Binary, sound: list[Binary]) -> bool:
-    """Of a file that no import has touched. Large packages carry plug-ins for libraries that few users have."""
+    """Return whether a file that no import touched matters. Large packages carry plug-ins that few users need."""
     uses_gpu = binary.gpu_code or binary.cuda_libraries
     uses_torch = binary.links_torch or binary.undefined_torch
     return bool(uses_torch or binary.problem or not sound or binary in sound or (binary.is_extension and uses_gpu))
@@ -279,7 +279,7 @@ def _with_its_origin(facts: Facts, module: Module, finding: Finding) -> Finding:
 
 
 def _fix_for_its_owner(facts: Facts, module: Module, binary: Binary) -> Fix | None:
-    """For a file of another package, which the import reached. Building this one again would not help."""
+    """If the file belongs to another package that this one imports, point to that package."""
     sites = [site for site in facts.python.sys_path if binary.path.parent.is_relative_to(site)]
     parts = binary.path.relative_to(max(sites, key=lambda site: len(site.parts))).parts if sites else ()
     if len(parts) < 2 or not parts[0].isidentifier() or parts[0] == module.package or not module.copies:

@@ -20,7 +20,7 @@ _CUDA_VARIANT = re.compile(r"[-_.]?cu(?:da)?(1[0-9])([0-9])?(?![0-9])")
 
 
 def requirements_of(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Finding]:
-    """Its requirement on torch or, where that is met, those on the other compiled packages."""
+    """Report a package's unmet requirement on torch or, if that is met, those on other compiled packages."""
     owner = canonicalize_name(module.distribution.name) if module.distribution else None
     unmet = [each for each in facts.packages.unmet if each.owner == owner and each.installed and not each.is_optional]
     works = module.imported and not (module.imported.error or module.imported.failures)
@@ -69,7 +69,7 @@ def absent_requirements(facts: Facts, module: Module) -> list[str]:
 
 
 def other_cudas_only(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Finding]:
-    """A package such as bitsandbytes has a library for each CUDA, and loads the one that is named for torch's."""
+    """Report a package that, like bitsandbytes, has a library for each of several CUDAs but not for torch's."""
     families: dict[str, list[re.Match[str] | None]] = {}
     for binary in module.binaries:
         name = binary.path.name

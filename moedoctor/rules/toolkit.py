@@ -41,7 +41,7 @@ def home(facts: Facts) -> Iterator[Finding]:
 
 
 def named_nvcc(facts: Facts) -> Iterator[Finding]:
-    """PYTORCH_NVCC replaces only the program. The headers and the runtime still come from CUDA_HOME."""
+    """Report a PYTORCH_NVCC that is absent, or does not match the headers, which still come from CUDA_HOME."""
     tools, command = facts.extension_tools, facts.python.torch_variable("PYTORCH_NVCC", facts.variables)
     if command is None or not facts.torch_has_cuda:
         return
@@ -102,7 +102,7 @@ def _bad_home(facts: Facts, chosen: CudaHome, evidence: str) -> Finding:
 
 
 def parts(facts: Facts) -> Iterator[Finding]:
-    """A fault in a toolkit that torch does not take breaks no build yet, so it is only a warning."""
+    """Report defects within each toolkit. In one that torch does not take, a defect is only a warning."""
     taken = facts.extension_tools.toolkit
     for toolkit in facts.toolkits:
         if fault := toolkit.defect:

@@ -106,7 +106,7 @@ def _kind_of_library(error: str) -> str | None:
 
 
 def _cause_in_its_environment(facts: Facts, attempt: TorchImport, failure: Finding) -> Finding | None:
-    """Where no variable is to blame: something that torch needs is absent, or of another release."""
+    """Explain a failed import of torch by something that it needs being absent, or of another release."""
     assert facts.torch and attempt.error
     error, reinstall = attempt.error, reinstall_torch(facts)
     if damaged := facts.runtime.damaged:
@@ -146,7 +146,7 @@ def _cause_in_its_environment(facts: Facts, attempt: TorchImport, failure: Findi
 
 
 def _shadowed(facts: Facts, place: str, failure: Finding) -> Finding:
-    """`place` is "PYTHONPATH" or "the user site"."""
+    """Report that a package from `place`, which is "PYTHONPATH" or "the user site", keeps torch from importing."""
     winner = facts.python.copies["torch"][0]
     is_torch = winner.source in place
     if place == "PYTHONPATH":

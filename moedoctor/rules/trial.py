@@ -64,14 +64,16 @@ def _explain(facts: Facts, trial: ExtensionTrial) -> Finding:
     if trial.timed_out:
         return _hang(facts, trial)
     found = _cause(facts, trial, f"A trial extension fails in {_STEPS[trial.failed_step or '']}")
-    if not trial.cure:
+    if not trial.passes_with:
         return found
-    name, value = next(iter(trial.cure.items()))
-    actions = [UnsetVariable(key) if each is None else set_flags(facts, key, each) for key, each in trial.cure.items()]
+    name, value = next(iter(trial.passes_with.items()))
+    actions = [
+        UnsetVariable(key) if each is None else set_flags(facts, key, each) for key, each in trial.passes_with.items()
+    ]
     if found.id == "toolkit.glibc-conflict" and name == SYSTEM_HEADERS:
         return replace(found, fixes=(Fix(f"{AS_SYSTEM_HEADERS} The trial passes after this.", *actions), *found.fixes))
     if name == "CC":
-        fix = Fix(f"Use {trial.cure['CXX']}. The trial passes with it.", *actions)
+        fix = Fix(f"Use {trial.passes_with['CXX']}. The trial passes with it.", *actions)
         if " " in facts.variables.get("CC", "") and trial.failed_step == "nvcc":
             found = replace(found, summary="CC holds more than a program's name, and torch hands it to nvcc as one")
         return replace(found, fixes=(fix, *newer_libstdcxx(facts, trial.output)))
@@ -112,11 +114,11 @@ def _hang(facts: Facts, trial: ExtensionTrial) -> Finding:
 
 
 def _cause(facts: Facts, trial: ExtensionTrial, summary: str) -> Finding:
-    """From the error's words alone."""
+    """Name the cause of a failed trial from its output alone."""
     tools = facts.extension_tools
     host = (tools.nvcc_host if trial.failed_step == "nvcc" else tools.cxx).compiler
     # Where a search found no cure, the machine's other compilers have failed too.
-    other_compiler = switch_compiler(facts, avoid=host, only_new=trial.cure == {})
+    other_compiler = switch_compiler(facts, avoid=host, only_new=trial.passes_with == {})
     for pattern, finding_id, words in _SIGNATURES:
         if line := next((line for line in trial.output.splitlines() if re.search(pattern, line)), None):
             fixes = (*newer_libstdcxx(facts, line), *other_compiler)

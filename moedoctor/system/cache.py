@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def file_stamp(path: str | Path) -> str | None:
-    """Changes whenever the file does, even if an edit keeps its size and restores its modification time."""
+    """Return a string that changes whenever the file does, even if an edit keeps its size and time."""
     try:
         status = os.stat(path)
     except OSError:
@@ -43,7 +43,7 @@ class CacheEntry:
         return (content, list(inputs)) if all(self._stamp(name) == stamp for name, stamp in inputs.items()) else None
 
     def put(self, content: bytes, inputs: Iterable[str | Path]) -> None:
-        """A store that is absent or cannot be written only costs time, so that is no error."""
+        """Store the content. A store that is absent or cannot be written only costs time, so that is no error."""
         inputs_line = json.dumps({name: self._stamp(name) for name in map(str, inputs)}).encode()
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(exist_ok=True)

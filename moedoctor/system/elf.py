@@ -78,7 +78,7 @@ class Image:
         return struct.iter_unpack(layout, self.data[section.offset : section.offset + section.size])
 
     def chain(self, start: int, count: int, layout: str) -> Iterator[tuple[int, ...]]:
-        """Records that end in the distance to the next, each with its own position in front."""
+        """Walk a linked list whose records end in the distance to the next. Yields each one's offset and fields."""
         for _ in range(count):
             *fields, step = struct.unpack_from(layout, self.data, start)
             yield start, *fields
@@ -89,7 +89,7 @@ class Image:
 
 @contextlib.contextmanager
 def open_image(path: str | Path) -> Iterator[Image]:
-    """Raises BadElf, also for damage that is met while the image is open."""
+    """Map an ELF file into memory. Raises BadElf, also for damage that is met while it is open."""
     try:
         if _header(path)[4:6] != _LITTLE_ENDIAN_64:
             raise BadElf("is not a 64-bit little-endian file")
@@ -102,7 +102,10 @@ def open_image(path: str | Path) -> Iterator[Image]:
 
 
 def read_elf(path: str | Path) -> Elf:
-    """What the loader reads. Of a file for a 32-bit or big-endian processor, only that processor. Raises BadElf."""
+    """Read the dynamic section and symbol versions; of a 32-bit or big-endian file, only its processor.
+
+    Raises BadElf.
+    """
     header = _header(path)
     number = int.from_bytes(header[18:20], "little")
     processor = _PROCESSORS.get(number, f"processor {number}")

@@ -38,7 +38,7 @@ class GpuCode:
         return f"{'sm' if self.kind == 'cubin' else 'compute'}_{self.sm}{self.suffix}"
 
     def runs_on(self, sm: int) -> bool:
-        """PTX also needs a driver that knows `ptx_isa`."""
+        """Return whether this code runs on that GPU. PTX also needs a driver that knows `ptx_isa`."""
         if self.suffix == "a":
             return sm == self.sm
         within_major = self.kind == "cubin" or self.suffix == "f"
@@ -46,7 +46,7 @@ class GpuCode:
 
 
 def read_gpu_code(path: str | Path) -> tuple[GpuCode, ...]:
-    """Each kind of code once. Empty for a file that has none. Raises BadElf."""
+    """List the native code and PTX in a file, each kind once. Raises BadElf."""
     with open_image(path) as image:
         sections = image.named(".nv_fatbin", "__nv_relfatbin")
         found = {code for each in sections for code in _codes(image.data, each.offset, each.offset + each.size)}

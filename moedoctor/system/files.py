@@ -31,7 +31,7 @@ def real(path: str | Path) -> Path:
 
 
 def distinct_folders(paths: Iterable[Path]) -> tuple[Path, ...]:
-    """Those that exist, each once however many links lead to it."""
+    """Return the folders that exist, each once however many links lead to it."""
     folders: dict[Path, Path] = {}
     for path in filter(os.path.isdir, paths):
         folders.setdefault(real(path), path)
@@ -54,5 +54,5 @@ def read_text(path: str | Path, limit: int = 1 << 20) -> str:
 
 
 def read_source(path: Path) -> str:
-    """A file that people edit, which may begin with a byte order mark."""
+    """Read a file that people edit, and drop its byte order mark."""
     return read_text(path, limit=1 << 23).removeprefix("\ufeff")

@@ -10,7 +10,7 @@ GIB = 1 << 30
 
 
 def job_count(bytes_per_job: int, root: Path = Path("/")) -> int:
-    """Bounded by the cores and memory that this process may use, in a container or batch job too, and by MAX_JOBS."""
+    """Return how many compilers may run at once, within this process's cores, its memory and MAX_JOBS."""
     limits = [len(os.sched_getaffinity(0))]
     for line in _read(root / "proc/meminfo").splitlines():
         if line.startswith("MemAvailable:"):

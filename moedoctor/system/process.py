@@ -62,12 +62,12 @@ class Outcome:
         return ": ".join([self.failure or "gave an unexpected answer", *(line[:300] for line in last_lines)])
 
     def describe(self) -> str:
-        """One line of evidence."""
+        """Return the command and how it ended, as one line of evidence."""
         return f"`{shlex.join(self.command)}` {self.ending()}"
 
 
 class TimeLimit:
-    """Stretches while a child is kept waiting for a processor: on a crowded machine, slow is not hung."""
+    """A child's deadline. It is extended while the child waits for a processor, since slow is not hung."""
 
     def __init__(self, session: int, seconds: float) -> None:
         self._session, self._seconds = session, seconds
@@ -83,7 +83,7 @@ class TimeLimit:
         return self._over or _interrupted.is_set()
 
     def _is_starved(self) -> bool:
-        """Ready to run, and has had less than half of its time."""
+        """Return whether the child is ready to run and has had less than half of its time on a processor."""
         ready, ticks = False, 0
         for path in glob.glob("/proc/[0-9]*/stat"):
             with contextlib.suppress(OSError), open(path, "rb") as file:
@@ -170,7 +170,7 @@ def end_with_this_process() -> Callable[[], None]:
 
 
 def without_each(*variables: str) -> dict[str, dict[str, str]]:
-    """For each of these that is set, the environment without it."""
+    """Map each of these variables that is set to a copy of the environment without it."""
     present = filter(os.environ.get, variables)
     return {dropped: {name: value for name, value in os.environ.items() if name != dropped} for dropped in present}
 

@@ -114,14 +114,14 @@ def _toolkits(preferences: Preferences, driver: Driver) -> list[Toolkit]:
 
 
 def _newer_than_torch(toolkit: Toolkit, preferences: Preferences, driver: Driver) -> bool:
-    """Without a driver to ask, torch's CUDA is the best sign of what the GPU nodes can run."""
+    """Return whether, with no driver to ask, the toolkit is of a later major version than torch's CUDA."""
     if driver.cuda or not preferences.torch_cuda or not toolkit.version:
         return False
     return toolkit.version.major > preferences.torch_cuda.major
 
 
 def working_compilers(preferences: Preferences, toolkits: Sequence[Toolkit] = ()) -> list[Compiler]:
-    """Best first. Raises BuildFailed if there is none."""
+    """Return the host compilers that work, best first. Raises BuildFailed if there is none."""
     if preferences.cxx:
         found = [describe_compiler(preferences.cxx, tool_environment())]
     else:
@@ -160,7 +160,7 @@ def _refuse_toolkit(toolkit: Toolkit, preferences: Preferences, driver: Driver) 
 
 
 def _refuse_compiler(toolkit: Toolkit, compiler: Compiler) -> Finding | None:
-    """The judge's other doubts are left to the trial, which can settle them."""
+    """Refuse a compiler that is too new for the toolkit. The judge's other conflicts are left to the trial."""
     limits = (toolkit.max_gcc, toolkit.max_clang)
     setup = Setup(toolkit=toolkit.version, compiler=compiler.for_judge, newest_compilers=limits)
     for conflict in judge(setup):
@@ -182,7 +182,7 @@ def _limit(driver: Driver) -> str:
 
 
 def as_warning(finding: Finding) -> Finding:
-    """For what was worked around. Advice on getting a toolkit that works is then beside the point."""
+    """Turn a fault that was worked around into a warning, without the advice to fetch a toolkit."""
     return replace(finding, severity="warning", fixes=() if FETCH_FIX in finding.fixes else finding.fixes)
 
 

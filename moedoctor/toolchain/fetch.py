@@ -47,7 +47,7 @@ class Download:
 
 
 def fetched_toolkits(home: Path) -> tuple[Path, ...]:
-    """The whole ones for this processor."""
+    """Return the store's toolkits for this processor whose download was completed."""
     markers = home.glob(f"toolkits/*-{platform.machine()}/{_COMPLETE}")
     return tuple(sorted((marker.parent for marker in markers), reverse=True))
 
@@ -58,7 +58,7 @@ def fetched_compilers(home: Path) -> tuple[str, ...]:
 
 
 def pick_compiler() -> Download:
-    """Every nvcc from 11.7 on accepts gcc 11, which has C++20 and asks little of the libstdc++ that torch loads."""
+    """Choose gcc 11: every nvcc from 11.7 on accepts it, it has C++20, and it asks little of torch's libstdc++."""
     return Download("", "conda", (f"gxx_{_conda_platform()}=11", f"sysroot_{_conda_platform()}=2.17"), gcc=11)
 
 
@@ -100,14 +100,14 @@ def _from_pypi(release: str) -> Download:
 
 
 def _from_conda(release: str) -> Download:
-    """This brings a gcc that suits it, and C headers old enough for any machine."""
+    """Describe conda-forge's toolkit, which brings a gcc that suits it and C headers old enough for any machine."""
     sysroot = f"sysroot_{_conda_platform()}"
     packages = (f"cuda-version={release}", f"cuda-nvcc={release}", "cuda-cudart-dev", "cuda-cccl", f"{sysroot}=2.17")
     return Download(release, "conda", packages)
 
 
 def fetch(download: Download, workspace: Workspace, on_start: Callable[[], None] = lambda: None) -> Path:
-    """Returns the toolkit's folder. One that is there already is not fetched again."""
+    """Download into the store unless it is there already, and return its folder. Raises BuildFailed."""
     folder = download.folder(workspace.home)
     if (folder / _COMPLETE).exists():
         return folder

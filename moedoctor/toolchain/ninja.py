@@ -17,7 +17,7 @@ INSTALL_NINJA = Fix(
 
 
 def ninja_program() -> str:
-    """The one installed with moedoctor comes first: its environment need not be activated."""
+    """Return the ninja that was installed with moedoctor, else the one on PATH. Raises BuildFailed."""
     folders = [os.environ.get("PATH", os.defpath)]
     with contextlib.suppress(ImportError):
         import ninja

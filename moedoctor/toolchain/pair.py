@@ -17,7 +17,7 @@ _CUDA_PROGRAMS = ("bin/cudafe++", "bin/ptxas", "bin/fatbinary", "nvvm/bin/cicc",
 
 
 def tool_environment() -> dict[str, str]:
-    """All that the compilers see. NVCC_APPEND_FLAGS, CPATH and their kin would change the code unrecorded."""
+    """Return the only variables that moecore's compilers see. CPATH and its kin would change the code unrecorded."""
     # A compiler from an environment module needs these to find its own assembler and libraries.
     inherited = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH", "HOME") if name in os.environ}
     return {"PATH": os.defpath, **inherited, "LC_ALL": "C", "SOURCE_DATE_EPOCH": "0", "CCACHE_DISABLE": "1"}

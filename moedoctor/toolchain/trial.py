@@ -88,7 +88,7 @@ class ExtensionTrial:
     cached: bool = False
     named_cause: Finding | None = None
     """After a failure: what `explain` makes of the output, if it knows that error."""
-    cure: Mapping[str, str | None] | None = None
+    passes_with: Mapping[str, str | None] | None = None
     """After a failure: the variables with which it passed, None standing for unset. Empty if nothing that was tried
     helped, and None if nothing was tried."""
 
@@ -104,7 +104,7 @@ def try_extension(
     preloaded: Sequence[Path] = (),
     env: Mapping[str, str] = os.environ,
 ) -> ExtensionTrial:
-    """`preloaded` are the libraries that torch would have loaded first. A pass is remembered in moecore's store."""
+    """Run the trial, unless the store remembers a pass. `preloaded` are the libraries that torch would load first."""
     steps = _plan(python, tools, standard, env)
     commands = tuple(map(shlex.join, steps.values()))
     with_cuda = "nvcc" in steps
@@ -132,7 +132,7 @@ def try_extension(
 
 
 def _runnable_folder() -> Path | None:
-    """Hardened systems mount the temporary folder noexec, which does not stop real builds."""
+    """Return the store if the temporary folder is mounted noexec, which would stop the trial but no real build."""
     if not os.statvfs(tempfile.gettempdir()).f_flag & os.ST_NOEXEC:
         return None
     store.home().mkdir(parents=True, exist_ok=True)
@@ -184,7 +184,7 @@ def _supplied_by_torch(python: Python) -> list[str]:
 
 
 def _own_cudart(python: Python, tools: ExtensionTools, env: Mapping[str, str]) -> list[Path]:
-    """For a torch whose own copy has another name, or is linked in. Whether an extension finds one is not tried."""
+    """Return the toolkit's libcudart to preload, for a torch whose own copy is renamed or linked statically."""
     folders = [*cuda_dirs(python, tools, env)[1], *(tools.toolkit.lib_dirs if tools.toolkit else ())]
     return [path for folder in folders for path in matching(folder, "libcudart.so*")][:1]
 
@@ -220,7 +220,7 @@ def _headers_read(folder: Path) -> list[Path]:
 
 
 def _programs(steps: Mapping[str, list[str]], tools: ExtensionTools, env: Mapping[str, str]) -> list[Path]:
-    """With the folders that were searched, whose times change when a file is added or removed."""
+    """List the programs that the trial ran and the folders that it searched, whose change ends a cached pass."""
     names = [command[0] for command in steps.values()]
     paths = [Path(word[2:]) for command in steps.values() for word in command if word.startswith(("-I", "-L"))]
     paths += [Path(entry) for name in ("CPATH", "LIBRARY_PATH") for entry in env.get(name, "").split(":") if entry]

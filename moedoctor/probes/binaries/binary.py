@@ -58,7 +58,7 @@ class Binary:
 
     @property
     def cuda_libraries(self) -> tuple[tuple[int, str], ...]:
-        """The CUDA major version and name of each library that the file itself names and that tells one."""
+        """The CUDA libraries that the file links directly, as pairs of CUDA major version and SONAME."""
         own = (library.name for library in self.libraries if library.needed_by == self.path)
         return tuple((major, name) for name in own if (major := cuda_major(name)))
 
@@ -145,5 +145,5 @@ def with_other_undefined(package: Sequence[Binary], loader: Loader) -> tuple[Bin
 
 
 def _may_define(library: Library) -> bool:
-    """Could it hold symbols of torch or NCCL? CUDA's own libraries do not."""
+    """Return whether this library could define symbols of torch or NCCL. CUDA's own libraries never do."""
     return not re.match(r"lib(cu|nv)", library.name)

@@ -50,7 +50,7 @@ class Inventory:
 
 
 def take_inventory(python: Python) -> Inventory:
-    """A package is read again only when its metadata or one of its compiled files has changed."""
+    """Read all installed packages. One is read again only when its metadata or a compiled file has changed."""
     entry = CacheEntry(store.home(), ["inventory", python.sys_path])
     known = json.loads(found[0]) if (found := entry.get()) else {}
     records: dict[str, Any] = {}
@@ -74,7 +74,7 @@ def take_inventory(python: Python) -> Inventory:
 
 
 def installed_versions(python: Python) -> dict[str, str]:
-    """By canonical name, from the names of the metadata folders alone."""
+    """Return each package's version by its canonical name. This is quick, as it opens no file."""
     names = (folder.stem.split("-") for folder in reversed(_metadata_folders(python)))
     return {canonicalize_name(parts[0]): parts[1] for parts in names if parts[1:]}
 
@@ -137,5 +137,5 @@ def _unmet(packages: Mapping[str, Any], versions: Mapping[str, str], python: Pyt
 
 
 def _final(version: str) -> str:
-    """A vendor's build from source, such as 2.9.0a0+145a3a7, stands in for the release that it leads to."""
+    """Return the release that a vendor's build from source stands in for, such as 2.9.0 for 2.9.0a0+145a3a7."""
     return re.sub(r"a0\+.*", "", version)

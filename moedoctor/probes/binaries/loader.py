@@ -49,7 +49,7 @@ class Library:
 
 
 class Loader:
-    """The state of one imagined process."""
+    """A simulation of glibc's dynamic loader in one process: what is loaded, and where a name would be found."""
 
     def __init__(self, executable: Path | None = None, env: Mapping[str, str] = os.environ) -> None:
         self.loaded: dict[str, Library] = {}
@@ -71,7 +71,7 @@ class Loader:
             self._program_rpath = _rpath(program)
 
     def load(self, path: Path, found_by: str = "its path") -> None:
-        """From now on this file and what it needs win over every other copy. A file that cannot load is left out."""
+        """Mark a file and its dependencies as loaded, so that they win over other copies. A bad file is ignored."""
         if elf := self._try_read(path):
             libraries = self.resolve(path)
             self.loaded.setdefault(elf.soname or str(path), Library(elf.soname or path.name, path, path, found_by))
@@ -183,7 +183,7 @@ class Loader:
 
 
 def loader_with_torch(executable: Path | None, torch: Path | None, env: Mapping[str, str] = os.environ) -> Loader:
-    """A Python process after `import torch`. `torch` is the package's folder."""
+    """Simulate a Python process that has imported the torch in the folder `torch`."""
     loader = Loader(executable, env)
     if torch:
         entry_points = matching(

@@ -32,7 +32,7 @@ _LOADS_BY_PATH = re.compile(r"\b(load_library|CDLL|LoadLibrary)\(")
 
 
 @dataclass(frozen=True)
-class Installed:
+class InstalledCopy:
     copy: Copy
     distribution: Distribution | None = None
     owner: str | None = None
@@ -43,7 +43,7 @@ class Module:
     name: str
     asked: bool = True
     """False for one that was looked at only because it is installed."""
-    copies: tuple[Installed, ...] = ()
+    copies: tuple[InstalledCopy, ...] = ()
     binaries: tuple[Binary, ...] = ()
     other_python: tuple[Path, ...] = ()
     """Compiled modules that exist only for another version of Python."""
@@ -86,7 +86,7 @@ class Module:
         return self.name.partition(".")[0]
 
     def with_spares(self, library_dirs: Sequence[Path]) -> Module:
-        """Look for what the loader does not find: beside the module's own files, in these folders, in its sources."""
+        """Fill in `spare_libraries`, by looking beside the module's files, in `library_dirs` and in its sources."""
         absent = _absent_libraries(self.binaries)
         source = _source(self.copies) if absent else None
         in_source = [each.parent for each in matching(source, "*.so*", "*/*.so*", "*/*/*.so*")] if source else []
@@ -103,10 +103,13 @@ def probe_module(
     asked: bool = True,
     import_timeout: float | None = IMPORT_TIMEOUT,
 ) -> Module:
-    """`python` must have been asked for the package and its `compiled_names`. No `import_timeout`, no import."""
+    """Read a package's compiled files and, unless `import_timeout` is None, import it in a child process.
+
+    `python.copies` must include the package and its `compiled_names`.
+    """
     package = name.partition(".")[0]
     copies = tuple(
-        Installed(copy, find_distribution(copy.path, python.sys_path), owner(copy.path))
+        InstalledCopy(copy, find_distribution(copy.path, python.sys_path), owner(copy.path))
         for copy in python.copies.get(package, ())
     )
     files, unreadable = _compiled_files(name, copies[0] if copies else None, python)
@@ -146,7 +149,7 @@ def _absent_libraries(binaries: Sequence[Binary]) -> set[str]:
     return {each.name for binary in binaries for each in binary.libraries if not each.path}
 
 
-def _source(copies: Sequence[Installed]) -> Path | None:
+def _source(copies: Sequence[InstalledCopy]) -> Path | None:
     return copies[0].distribution.source if copies and copies[0].distribution else None
 
 
@@ -181,7 +184,7 @@ def _abi_flags(source: Path | None, binaries: Sequence[Binary]) -> tuple[Use, ..
     return ()
 
 
-def _compiled_files(name: str, winner: Installed | None, python: Python) -> tuple[list[Path], list[Path]]:
+def _compiled_files(name: str, winner: InstalledCopy | None, python: Python) -> tuple[list[Path], list[Path]]:
     """The compiled files of `name`, for any Python, and what this user may not read."""
     package, *inner = name.split(".")
     files: list[Path] = []

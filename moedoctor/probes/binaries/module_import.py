@@ -95,7 +95,7 @@ def import_module(
         )
 
     def with_suspects(failed: ModuleImport, torch_first: bool) -> ModuleImport:
-        """A library that a variable brings in may be an older one of the same name."""
+        """Import again without LD_PRELOAD and LD_LIBRARY_PATH, to see whether one brings in an older library."""
         if any(each.undefined for each in failed.failures):
             for variable, env in without_each("LD_PRELOAD", "LD_LIBRARY_PATH").items():
                 loaded = attempt(torch_first, env).loaded

@@ -60,7 +60,7 @@ def watch(owner: Any, method: str, file_of: Any) -> None:
 
 
 class LastFinder:
-    """Is asked only for what no other finder has."""
+    """The last finder on sys.meta_path, which notes each module that no other finder has."""
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> None:
         # A package that merely asks whether a module exists does not need it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import site
 import sys
@@ -20,7 +21,7 @@ def main(*names: str) -> dict[str, Any]:
         "include_dirs": [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")],
         "lib_dirs": [sysconfig.get_config_var("LIBDIR")],
         "user_site": site.USER_SITE if site.USER_SITE in sys.path else None,
-        "site_dirs": [sysconfig.get_path(name) for name in ("purelib", "platlib", "scripts")],
+        "site_dirs": site_dirs(),
         "has_pip": any(os.path.isfile(os.path.join(entry, "pip", "__main__.py")) for entry in sys.path),
         "is_system": sys.prefix == sys.base_prefix
         and os.path.exists(sysconfig.get_path("stdlib") + "/EXTERNALLY-MANAGED"),
@@ -28,6 +29,17 @@ def main(*names: str) -> dict[str, Any]:
         "extension_suffixes": EXTENSION_SUFFIXES,
         "copies": {name: find_copies(name) for name in names},
     }
+
+
+def site_dirs() -> list[str]:
+    """Where an installer writes, and then where else it may remove an old release from."""
+    folders = [sysconfig.get_path(name) for name in ("purelib", "platlib", "scripts")]
+    if sys.prefix != sys.base_prefix:
+        return folders + [os.path.join(sys.prefix, name) for name in ("include", "share", "etc")]
+    folders += [
+        entry for entry in sys.path if glob.glob(glob.escape(entry) + "/*.*-info") and os.access(entry, os.W_OK)
+    ]
+    return folders + [os.path.join(site.getuserbase(), "bin")] * (site.USER_SITE in folders)
 
 
 def find_copies(name: str) -> list[tuple[str, str]]:

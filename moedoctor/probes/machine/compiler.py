@@ -50,7 +50,7 @@ class Compiler:
 
     @property
     def is_condas(self) -> bool:
-        """These bring C headers of their own, and do not search the system's."""
+        """Whether it is from conda-forge. Those bring C headers of their own, and do not search the system's."""
         return self.path is not None and "-conda" in real(self.path).name
 
     @property
@@ -63,7 +63,7 @@ class Compiler:
 
 
 def describe_compiler(name: str | Path, env: Mapping[str, str] = os.environ) -> Compiler:
-    """`name` is a path, a program on PATH, or a command such as "ccache g++ -pthread"."""
+    """Ask a compiler for its version. `name` is a path, a program on PATH or a command such as "ccache g++"."""
     name = os.fspath(name)
     if not name.strip():
         return Compiler(name, problem="it is set, but empty, and torch takes that for a program's name")

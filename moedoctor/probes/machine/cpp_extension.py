@@ -59,13 +59,13 @@ class CppExtension:
 
 
 def header_folder(torch: Path) -> Path:
-    """Wheels keep torch's headers in the package. conda-forge and Debian keep them in the prefix's include."""
+    """Return the folder of torch's headers: in the package for wheels, in the prefix for conda and Debian."""
     folders = [torch / "include", *(prefix / "include" for prefix in real(torch).parents[3:4])]
     return next((folder for folder in folders if os.path.isfile(folder / "ATen/ATen.h")), folders[0])
 
 
 def read_cpp_extension(torch: Path) -> CppExtension | None:
-    """`torch` is the package's folder."""
+    """Read the extension builder of the torch in the folder `torch`. Returns None if it has none."""
     path = torch / _SOURCE
     if not (source := _without_prose(read_text(path))):
         return None
@@ -100,7 +100,7 @@ def read_cpp_extension(torch: Path) -> CppExtension | None:
 
 
 def _without_prose(source: str) -> str:
-    """Docstrings and comments show flags that it does not pass. Lines keep their numbers, and need not parse."""
+    """Blank out docstrings and comments, which show flags that the code does not pass. Line numbers stay."""
     return _PROSE_OR_STRING.sub(lambda found: "\n" * found[1].count("\n") if found[1] else found[0], source)
 
 
@@ -115,7 +115,7 @@ def _refused_compilers(source: str) -> Iterator[tuple[str, str, str]]:
 
 
 def _lost_header_folder(headers: Path, records: Sequence[str]) -> bool:
-    """With the records of two releases, it is not known which is installed."""
+    """Return whether a folder of headers in torch's RECORD is gone. With two RECORDs that cannot be told."""
     listed = records[0] if len(records) == 1 else ""
     folders = set(re.findall(r"(?m)^torch/include/((?:ATen|c10|torch)/[^,\n]*)/[^/,\n]+\.h,", listed))
     return not all(os.path.isdir(headers / folder) for folder in folders)

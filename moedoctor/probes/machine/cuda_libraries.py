@@ -19,7 +19,7 @@ from moedoctor.system.files import matching, read_text, real
 
 
 @dataclass(frozen=True)
-class Part:
+class VersionedFile:
     path: Path
     version: Version | None = None
     found_by: str | None = None
@@ -27,13 +27,13 @@ class Part:
 
 @dataclass(frozen=True)
 class Runtime:
-    cudart: Part | None = None
-    nvrtc: Part | None = None
-    nccl: Part | None = None
+    cudart: VersionedFile | None = None
+    nvrtc: VersionedFile | None = None
+    nccl: VersionedFile | None = None
     """These three are what the process has once torch is imported."""
-    bundled_nccl: Part | None = None
+    bundled_nccl: VersionedFile | None = None
     """The one that was installed with torch."""
-    nccl_header: Part | None = None
+    nccl_header: VersionedFile | None = None
     """The one that a build includes."""
     from_variables: tuple[Library, ...] = ()
     """The libraries that load through LD_LIBRARY_PATH or LD_PRELOAD."""
@@ -66,8 +66,8 @@ def probe_runtime(python: Python, loader: Loader, search: SearchPaths) -> Runtim
         cudart=_loaded(loader, "cudart"),
         nvrtc=_loaded(loader, "nvrtc"),
         nccl=_loaded(loader, "nccl"),
-        bundled_nccl=Part(bundled, library_version(bundled)) if bundled else None,
-        nccl_header=Part(nccl_header, nccl_header_version(nccl_header)) if nccl_header else None,
+        bundled_nccl=VersionedFile(bundled, library_version(bundled)) if bundled else None,
+        nccl_header=VersionedFile(nccl_header, nccl_header_version(nccl_header)) if nccl_header else None,
         from_variables=from_variables,
         displaced=displaced,
         not_found=tuple(sorted(loader.not_found)),
@@ -121,9 +121,9 @@ def _nccl_banner(library: Path) -> Version | None:
         return None
 
 
-def _loaded(loader: Loader, stem: str) -> Part | None:
+def _loaded(loader: Loader, stem: str) -> VersionedFile | None:
     for name, library in loader.loaded.items():
         # Old wheels put a hash into the names of the libraries that they bundle.
         if library.path and re.match(rf"lib{stem}(-[0-9a-f]{{8}})?\.so", name):
-            return Part(library.path, library_version(library.path), library.found_by)
+            return VersionedFile(library.path, library_version(library.path), library.found_by)
     return None

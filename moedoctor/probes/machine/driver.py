@@ -27,7 +27,7 @@ class Gpu:
 
     @property
     def sm(self) -> int:
-        """80 for compute capability 8.0."""
+        """The compute capability as one number, such as 80 for 8.0."""
         return self.capability[0] * 10 + self.capability[1]
 
 
@@ -55,7 +55,10 @@ class Driver:
 
 
 def probe_driver(*, start_cuda: bool = False, load_cuda: bool = False, env: Mapping[str, str] | None = None) -> Driver:
-    """`start_cuda` also tries `cuInit`, which can take seconds. `load_cuda` only loads libcuda and asks its version."""
+    """Ask the driver about itself and its GPUs, in a child process.
+
+    `load_cuda` also loads libcuda and asks its version. `start_cuda` also calls `cuInit`, which can take seconds.
+    """
     options = ["start-cuda"] if start_cuda else ["load-cuda"] if load_cuda else []
     answer, outcome = ask(sys.executable, "nvml", *options, timeout=_TIMEOUT, env=env)
     if answer is None:
@@ -71,7 +74,7 @@ def probe_driver(*, start_cuda: bool = False, load_cuda: bool = False, env: Mapp
 
 
 def examine_driver(*, start_cuda: bool) -> Driver:
-    """After a failure, try without the first folder that can hide the driver's own libraries."""
+    """Probe the driver. If that fails, see whether a folder of LD_LIBRARY_PATH hides its libraries."""
     driver = probe_driver(start_cuda=start_cuda, load_cuda=True)
     entries = os.environ.get("LD_LIBRARY_PATH", "").split(":")
     holders = [each for each in entries if each and matching(each, "libcuda.so.1", "libnvidia-ml.so.1")]

@@ -86,10 +86,10 @@ class Python:
     """Debian's Python.h includes <x86_64-linux-gnu/python3.X/pyconfig.h>, which conda's compilers do not find."""
     installer: Installer = field(default_factory=Installer)
     site_dirs: tuple[Path, ...] = ()
-    """Where the installer puts packages and their programs."""
+    """The folders that an installer may change."""
 
     def torch_variable(self, name: str, env: Mapping[str, str]) -> str | None:
-        """None too where this torch is too old to read it."""
+        """Return the value of a variable, or None if it is unset or this torch is too old to read it."""
         builder = self.torch.cpp_extension if self.torch else None
         return None if builder and name in builder.ignored_variables else env.get(name)
 
@@ -114,7 +114,7 @@ class TorchImport:
 
 
 def choose_interpreter() -> str:
-    """moedoctor's own if it has torch; else that of the active venv or conda environment; else python3 on PATH."""
+    """Return moedoctor's interpreter if it has torch, else the active environment's, else python3 on PATH."""
     # The working directory is on the path of `python -m`, and may hold a checkout of torch.
     if PathFinder.find_spec("torch", [entry for entry in sys.path if entry not in ("", os.getcwd())]):
         return sys.executable
@@ -124,7 +124,7 @@ def choose_interpreter() -> str:
 
 
 def active_environment() -> Path | None:
-    """A venv is usually activated on top of conda's base environment, so it comes first."""
+    """Return the activated venv, else the activated conda environment, on top of which a venv often lies."""
     named = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     return Path(named) if named and os.path.isdir(named) else None
 
@@ -215,7 +215,7 @@ def import_torch(
 
 
 def first_entries(python: Python) -> list[str]:
-    """Children leave the working directory off their path, but it may hold a copy that wins."""
+    """Return what a child must put first on sys.path: the working directory, if a copy there hides the others."""
     sources = {copy.source for copies in python.copies.values() for copy in copies[:1]}
     return [""] if "working directory" in sources else []
 
@@ -229,7 +229,7 @@ def conda_build(site: Path, name: str) -> str | None:
 
 
 def _installer(answer: Mapping[str, Any]) -> Installer:
-    """uv where it made the environment or pip is absent; else the environment's pip; else the one beside moedoctor."""
+    """Choose uv if it made the environment or pip is absent, else its own pip, else the pip beside moedoctor."""
     python, uv = answer["executable"], shutil.which("uv")
     made_by_uv = re.search(r"(?m)^uv *=", read_text(Path(answer["prefix"], "pyvenv.cfg")))
     if uv and (made_by_uv or not answer["has_pip"]):
@@ -250,7 +250,7 @@ def _records(site: Path, version: Version | None) -> tuple[tuple[Path, ...], tup
 
 
 def _old_pkg_resources(sys_path: Sequence[Path]) -> Path | None:
-    """Debian installs it apart from setuptools, so that it outlives an upgrade."""
+    """Find a pkg_resources from before setuptools 49.4. Debian packages it apart, so it outlives an upgrade."""
     folder = next(filter(os.path.isdir, (site / "pkg_resources" for site in sys_path)), None)
     source = read_text(folder / "_vendor/packaging/version.py") if folder else ""
     return folder if source and "def major" not in source else None
@@ -262,7 +262,7 @@ def _multiarch_headers(include_dirs: Sequence[Path]) -> Path | None:
 
 
 def _read_archs(library: Path) -> tuple[str, ...]:
-    """The string behind torch.cuda.get_arch_list()."""
+    """Return what torch.cuda.get_arch_list() would, from the string in torch's library."""
     try:
         with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             lists = re.findall(rb"sm_[0-9]+[af]?(?: (?:sm|compute)_[0-9]+[af]?)+\0", data)

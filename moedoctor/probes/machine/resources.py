@@ -61,7 +61,7 @@ def probe_resources(python: Python, env: Mapping[str, str] = os.environ) -> Reso
 
 
 def probe_ninja(python: Python, env: Mapping[str, str] = os.environ) -> Ninja:
-    """Have it build one empty file, since a ninja that tells its version may still build nothing."""
+    """Find ninja and have it build one empty file, since one that tells its version may still build nothing."""
     found = shutil.which("ninja", path=os.pathsep.join(os.get_exec_path(env)))
     path = Path(found).absolute() if found else None
     others = (Path(folder, "ninja") for folder in (python.executable.parent, *path_folders(env)))

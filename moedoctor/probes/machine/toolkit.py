@@ -135,7 +135,7 @@ def follow_wrappers(nvcc: Path, env: Mapping[str, str] = os.environ) -> Path:
 
 
 def is_bare_link(nvcc: Path) -> bool:
-    """nvcc looks for its parts beside the name that it was started by, so a link to it alone does not work."""
+    """Return whether this is a link to nvcc alone. That fails, as nvcc seeks its parts beside the link."""
     target = real(nvcc)
     needs_profile = os.path.isfile(target.with_name("nvcc.profile")) and not _is_script(target)
     return needs_profile and not os.path.isfile(nvcc.with_name("nvcc.profile"))
@@ -191,7 +191,7 @@ def _named_in_script(script: Path) -> list[Path]:
 
 
 def _without_flags(env: Mapping[str, str]) -> dict[str, str]:
-    """A bad flag in these variables stops even `nvcc --version`."""
+    """Drop nvcc's flag variables, since a bad flag in them stops even `nvcc --version`."""
     return {name: value for name, value in env.items() if name not in (*NVCC_FLAG_VARIABLES, "NVCC_CCBIN")}
 
 
@@ -231,7 +231,7 @@ def _describe(nvcc: Path, found_by: tuple[str, ...], env: Mapping[str, str]) -> 
 
 
 def cuda_version(number: int) -> Version:
-    """12.4 for 12040, as CUDA's headers and its driver write it."""
+    """Convert a version as CUDA's headers and driver write it, such as 12040, to 12.4."""
     return Version(f"{number // 1000}.{number % 1000 // 10}")
 
 

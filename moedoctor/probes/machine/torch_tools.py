@@ -20,7 +20,7 @@ DEFAULT_HOME = "/usr/local/cuda"
 
 @dataclass(frozen=True)
 class CudaHome:
-    """torch takes this folder on trust: it runs bin/nvcc, and gives include and lib64 to the C++ compiler."""
+    """The folder that torch takes as CUDA_HOME. It runs bin/nvcc there, and passes include and lib64 unchecked."""
 
     path: Path
     source: str
@@ -84,7 +84,7 @@ def _named_nvcc_is_absent(env: Mapping[str, str]) -> bool:
 
 
 def _nvcc_archs(toolkit: Toolkit) -> tuple[str, ...]:
-    """Unlike --list-gpu-code, the help is in every release and has the forms with a suffix."""
+    """List nvcc's architectures from its help, which unlike --list-gpu-code has those with a suffix."""
     lists = re.findall(r"Allowed values for this option:([^.]*)", run([toolkit.nvcc, "--help"]).stdout)
     return tuple(dict.fromkeys(re.findall(r"'(sm_[0-9]+[af]?)'", " ".join(lists))))
 
@@ -130,7 +130,7 @@ def _predict_nvcc_host(toolkit: Toolkit | None, env: Mapping[str, str]) -> Chose
 
 
 def _as_nvcc_finds(program: str, toolkit: Toolkit | None) -> str:
-    """nvcc puts its own folder first on PATH, and Debian keeps a gcc that suits it there."""
+    """Resolve a compiler's name as nvcc does: in its own folder first, where Debian keeps a gcc for it."""
     return (shutil.which(program, path=toolkit.nvcc.parent) if toolkit else None) or program
 
 

@@ -130,7 +130,7 @@ def test_diagnose_examines_the_running_interpreter_and_prints_as_the_report(tmp_
 result = moedoctor.diagnose("absent_package", quick=True)
 print(json.dumps([result.ok, str(result.facts.python.executable), repr(result), result._repr_html_()]))
 assert "torch" not in sys.modules"""
-    env = {**os.environ, "MOECORE_HOME": str(tmp_path)}
+    env = {**os.environ, "MOECORE_HOME": str(tmp_path), "FORCE_COLOR": "1", "TERM": "xterm-color"}
     ok, python, text, html = json.loads(subprocess.check_output([sys.executable, "-c", code], env=env))
     assert (ok, python) == (False, sys.executable) and "[python.dependency-missing] absent_package" in text
-    assert html.startswith("<pre>") and "absent_package" in html
+    assert html.startswith("<pre>") and "absent_package" in html and "\x1b" not in html

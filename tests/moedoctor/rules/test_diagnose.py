@@ -12,10 +12,10 @@ from moedoctor.findings import Finding
 from moedoctor.logs.failure import name_cause
 from moedoctor.probes.binaries.binary import Binary
 from moedoctor.probes.binaries.loader import Library
-from moedoctor.probes.binaries.module import Installed, Module
+from moedoctor.probes.binaries.module import InstalledCopy, Module
 from moedoctor.probes.machine.compiler import Compiler
 from moedoctor.probes.machine.cpp_extension import CppExtension
-from moedoctor.probes.machine.cuda_libraries import Part, Runtime
+from moedoctor.probes.machine.cuda_libraries import Runtime, VersionedFile
 from moedoctor.probes.machine.driver import Driver
 from moedoctor.probes.machine.python import Copy, TorchImport
 from moedoctor.probes.machine.resources import Folder, Ninja, Resources
@@ -44,7 +44,7 @@ def failed(output):
 
 
 def nccl(version):
-    return Part(Path("/nccl/lib/libnccl.so.2"), Version(version))
+    return VersionedFile(Path("/nccl/lib/libnccl.so.2"), Version(version))
 
 
 def resources(*folders):
@@ -128,8 +128,8 @@ CASES = [
     ("", {**CASE_C, "trial": PASSED}),
     ("error compiler.too-new", {"host": gcc(14), "toolkit": cuda("12.4", max_gcc=None), "trial": None}),
     ("warning compiler.too-new", {"host": gcc(14), "trial": PASSED}),
-    ("warning driver.too-old", {"runtime": Runtime(nvrtc=Part(Path("/nvrtc"), Version("12.8")))}),
-    ("", {"runtime": Runtime(nvrtc=Part(Path("/nvrtc"), Version("12.4")))}),
+    ("warning driver.too-old", {"runtime": Runtime(nvrtc=VersionedFile(Path("/nvrtc"), Version("12.8")))}),
+    ("", {"runtime": Runtime(nvrtc=VersionedFile(Path("/nvrtc"), Version("12.4")))}),
     ("warning nccl.version", {"runtime": Runtime(nccl=nccl("2.18.1"), bundled_nccl=nccl("2.21.5"))}),
     ("warning nccl.version", {"runtime": Runtime(nccl=nccl("2.21.5"), nccl_header=nccl("2.27.3"))}),
     ("", {"runtime": Runtime(nccl=nccl("2.21.5"), nccl_header=nccl("2.18.1"))}),
@@ -280,21 +280,21 @@ def test_case_e_has_two_causes():
 @pytest.mark.parametrize(("isa", "expected"), [((8, 4), []), ((8, 7), ["driver.too-old"])])
 def test_a_module_with_only_ptx_for_this_gpu(isa, expected):
     binary = Binary(Path("/ext.so"), processor="x86_64", gpu_code=(GpuCode("cubin", 80), GpuCode("ptx", 80, "", isa)))
-    module = Module("ext", copies=(Installed(Copy(binary.path, "site-packages")),), binaries=(binary,))
+    module = Module("ext", copies=(InstalledCopy(Copy(binary.path, "site-packages")),), binaries=(binary,))
     assert [each.id for each in diagnose(replace(machine(), modules=(module,)))] == expected
 
 
 def test_a_module_that_gets_a_copy_of_the_stub():
     libcuda = Library("libcuda.so.1", Path("/ext.so"), Path("/lib/libcuda.so.1"), "ld.so.cache")
     binary = Binary(Path("/ext.so"), processor="x86_64", libraries=(libcuda,))
-    module = Module("ext", True, (Installed(Copy(binary.path, "site-packages")),), (binary,))
+    module = Module("ext", True, (InstalledCopy(Copy(binary.path, "site-packages")),), (binary,))
     facts = replace(machine(driver=replace(NO_DRIVER, cuda_status=34)), modules=(module,))
     assert [(each.severity, each.id) for each in diagnose(facts)][:1] == [("error", "loader.wrong-library")]
 
 
 def test_case_b_a_module_that_loads_ptx_from_a_newer_nvrtc():
     binary = Binary(Path("/ext.so"), processor="x86_64", loads_nvrtc_ptx=True)
-    module = Module("ext", True, (Installed(Copy(binary.path, "site-packages")),), (binary,), nvrtc=Version("12.8"))
+    module = Module("ext", True, (InstalledCopy(Copy(binary.path, "site-packages")),), (binary,), nvrtc=Version("12.8"))
     assert [(each.severity, each.id) for each in diagnose(replace(machine(), modules=(module,)))] == [
         ("error", "driver.too-old")
     ]
