@@ -42,7 +42,6 @@ def test_a_torch_installed_over_another(record, machine):
         ("torch.import-failed", "truncate -s 100 torch/lib/libc10.so"),
         ("loader.library-missing", "rm torch/lib/libc10.so"),
         ("torch.cpu-only", "sed -i 's/cuda = .*/cuda = None/' torch/version.py"),
-        ("torch.too-old", "sed -i s/2.13/2.5/ torch/version.py"),
     ],
 )
 def test_installing_torch_cures(finding_id, damage, machine):

@@ -227,6 +227,10 @@ def test_the_torch_offered_runs_on_the_driver():
     assert first_command(torch=torch("2.11.0", "13.0"), toolkit=None).endswith("/whl/cu126 torch==2.11.0")
 
 
+def test_a_torch_too_old_for_moecore_gives_way_to_the_nearest_that_suits_the_toolkit():
+    assert first_command(torch=torch("2.5.1")).endswith("--force-reinstall torch==2.6.0")
+
+
 def test_a_path_in_a_command_stays_a_path():
     root = Path("/opt/it's $(echo a) `b`; c")
     command = first_command(toolkit=cuda("11.8"), others=[cuda("12.4", root=root)])
