@@ -210,7 +210,7 @@ class Repair:
 
     def _build(self, source: str, *, editable: bool = False) -> None:
         options = Options(self._python, self._request.archs, fetch_toolkit=self._fetch_toolkit)
-        result = install([identify(source, editable=editable)], options, self._supervisor)
+        result = install([identify(source, editable=editable)], options, self._supervisor, from_source=True)
         if not result.installed:
             cause = result.findings[0]
             raise _StepFailed(

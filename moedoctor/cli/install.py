@@ -64,6 +64,7 @@ def finish(result: Result, display: Display, ending: str, *, as_json: bool) -> N
 @click.option(
     "--dry-run", is_flag=True, help="Show the plan and what can be foreseen. Run no code, and change nothing."
 )
+@click.option("--from-source", is_flag=True, help="Compile a name on PyPI even if it has a wheel that works.")
 @allow_degraded_option
 @no_repair_option
 @output.json_option
@@ -73,6 +74,7 @@ def command(
     editable: tuple[str, ...],
     requirement: tuple[str, ...],
     dry_run: bool,
+    from_source: bool,
     allow_degraded: bool,
     no_repair: bool,
     as_json: bool,
@@ -91,7 +93,13 @@ def command(
     started = time.monotonic()
     with contextlib.closing(Display(as_json)) as display, setting(indexes):
         result = install(
-            sources, options, display, dry_run=dry_run, allow_degraded=allow_degraded, repair=not no_repair
+            sources,
+            options,
+            display,
+            dry_run=dry_run,
+            allow_degraded=allow_degraded,
+            repair=not no_repair,
+            from_source=from_source,
         )
     if dry_run and not exit_status(result.findings):
         ending = "A dry run: none of the project's code ran, so only an install shows whether it builds."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from moedoctor.extensions import blame, dependencies, editable, manifest, predic
 from moedoctor.extensions.audit import ALLOW, Audit
 from moedoctor.extensions.build import Build, Repair
 from moedoctor.extensions.keys import digest
+from moedoctor.extensions.matching import install_matching
 from moedoctor.extensions.obtain import Tree, obtain, obtain_wheel
 from moedoctor.extensions.packages import TORCH_PART, Pip, installed, is_met
 from moedoctor.extensions.plan import Options, Plan, Planner
@@ -25,9 +27,10 @@ from moedoctor.extensions.portable import make_portable
 from moedoctor.extensions.source import Source
 from moedoctor.extensions.storage import work_folder
 from moedoctor.extensions.transaction import install_wheels
-from moedoctor.extensions.verify import imports, verify
+from moedoctor.extensions.verify import imports, serves, verify
 from moedoctor.extensions.wheel import Wheel, read_wheel
 from moedoctor.findings import Finding, Fix, exit_status
+from moedoctor.remedies.packages import run_on_moecore
 from moedoctor.system.journal import Journal
 from moedoctor.system.process import setting
 from moedoctor.system.progress import Reporter
@@ -67,11 +70,17 @@ def install(
     dry_run: bool = False,
     allow_degraded: bool = False,
     repair: bool = True,
+    from_source: bool = False,
 ) -> Result:
-    """Install the sources in order. If one fails, the environment is left as it was before the first."""
+    """Install the sources in order. If one fails, the environment is left as it was before the first.
+
+    For a name on PyPI, a prebuilt wheel that works comes before compiling, unless `from_source` is set.
+    """
     with _session(options, reporter, allow_degraded, repair, dry_run=dry_run) as session:
         for source in sources:
-            session.predict(source) if dry_run else session.install(source)
+            may_be_prebuilt = source.kind == "pypi" and not from_source
+            if session.is_wanted(source):
+                session.predict(source, may_be_prebuilt) if dry_run else session.install(source, may_be_prebuilt)
     for product in session.result.products if exit_status(session.result.findings) else ():
         if product.manifest:
             product.manifest.unlink()
@@ -130,6 +139,7 @@ class _Session:
     scratch: Path
     cleanup: contextlib.ExitStack
     result: Result
+    _journal: Journal | None = None
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -140,22 +150,28 @@ class _Session:
         self.result.findings += plan.findings
         return plan
 
-    @functools.cached_property
     def journal(self) -> Journal:
-        prefix = self.planner().python.prefix
-        assert prefix
-        on_wait = functools.partial(self.reporter.working, "Waiting for another install")
-        return self.cleanup.enter_context(Journal(prefix, on_wait=on_wait))
+        """The environment is locked from the first call on."""
+        if not self._journal:
+            prefix = self.planner().python.prefix
+            assert prefix
+            on_wait = functools.partial(self.reporter.working, "Waiting for another install")
+            self._journal = self.cleanup.enter_context(Journal(prefix, on_wait=on_wait))
+        return self._journal
 
-    def predict(self, source: Source) -> None:
-        if self._is_wanted(source):
-            job = self._start(source)
-            job.read_wheel() if source.kind == "wheel" else job.predict()
-
-    def install(self, source: Source) -> None:
-        if not self._is_wanted(source):
-            return
+    def predict(self, source: Source, may_be_prebuilt: bool) -> None:
         job = self._start(source)
+        if may_be_prebuilt and job.pip.has_wheel(source.location):
+            self.reporter.note("source", f"{source} has prebuilt wheels. It is compiled only if none of them works.")
+        elif source.kind == "wheel":
+            job.read_wheel()
+        else:
+            job.predict()
+
+    def install(self, source: Source, may_be_prebuilt: bool) -> None:
+        job = self._start(source)
+        if may_be_prebuilt and job.install_prebuilt():
+            return
         if source.kind == "wheel":
             job.install(*job.read_wheel())
         else:
@@ -172,7 +188,7 @@ class _Session:
         self.result.products.append(Product(str(source)))
         return _Job(self, source, self.result.products[-1], Path(tempfile.mkdtemp(dir=self.scratch)))
 
-    def _is_wanted(self, source: Source) -> bool:
+    def is_wanted(self, source: Source) -> bool:
         python = self.planner().python
         if not dependencies.applies(source.marker, python):
             return False
@@ -203,6 +219,22 @@ class _Job:
         plan, tree = self.session.plan, self._obtain()
         self.project = tree.root / tree.inner
         self._judge(predictions.predict(plan, tree, self.reporter))
+
+    def install_prebuilt(self) -> bool:
+        plan, wanted = self.session.planner().without_toolchain(), Requirement(self.source.location)
+        name = canonicalize_name(wanted.name)
+
+        def works() -> bool:
+            # An old wheel with nothing compiled in it may be a mere placeholder for the later source releases.
+            found = installed(self.python)[name]
+            is_compiled = any(".so" in file.suffixes for file in found.files or ())
+            return (is_compiled or self.pip.is_newest(wanted, found.version)) and serves(plan, name)
+
+        self.session.journal()  # Once it is open, a later failure takes this install back too.
+        version = install_matching(self.python, self.source.location, works, self.reporter)
+        if version:
+            self.session.result.plan, self.product.installed = self.session.result.plan or plan, f"{name} {version}"
+        return bool(version)
 
     def read_wheel(self) -> tuple[Wheel, Audit]:
         self.reporter.working("Auditing the wheel")
@@ -239,7 +271,7 @@ class _Job:
         wanted, warnings = dependencies.unmet(wheel.requirements, self.python, self.source.extras)
         self._judge(warnings)
         self.reporter.working("Installing")
-        added, journal, path = self._add(wanted), self.session.journal, wheel.path
+        added, journal, path = self._add(wanted), self.session.journal(), wheel.path
         if self.source.editable:
             path = editable.make_editable(wheel, Path(self.source.location), self.scratch, journal)
         install_wheels("The wheel", [path], self.python, self.pip, journal)
@@ -283,7 +315,7 @@ class _Job:
         """All that can take long, and so be interrupted, is done before the environment is touched."""
         what = "The project's dependencies"
         wheels = self.pip.download(what, requirements) if requirements else []
-        return install_wheels(what, wheels, self.python, self.pip, self.session.journal)
+        return install_wheels(what, wheels, self.python, self.pip, self.session.journal())
 
     def _allowed(self, findings: Iterable[Finding]) -> Iterator[Finding]:
         for each in findings:
@@ -295,6 +327,10 @@ class _Job:
         """Stop at an error, and carry warnings along."""
         quoted = [blame.with_quote(each, self.project) for each in findings]
         if exit_status(quoted):
-            raise BuildFailed(*sorted(quoted, key=lambda each: each.severity != "error"))
+            first, *rest = sorted(quoted, key=lambda each: each.severity != "error")
+            way_round = run_on_moecore(
+                re.split("[-.]", self.source.label.lower())[0], self.session.planner().torch.version
+            )
+            raise BuildFailed(replace(first, fixes=(*first.fixes, *way_round)), *rest)
         self.warnings += quoted
         self.session.result.findings += quoted

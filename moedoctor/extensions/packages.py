@@ -15,6 +15,7 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from moedoctor.extensions.keys import area, digest
 from moedoctor.extensions.links import publish_links
@@ -36,8 +37,11 @@ _BY_HAND = Fix("Install versions of them that suit this torch, and run this agai
 
 def installed(python: Python, first: Sequence[Path] = ()) -> dict[str, metadata.Distribution]:
     """By canonical name, the copy that comes first on the import path, with the folders `first` in front of that."""
-    found = reversed(list(metadata.distributions(path=[str(entry) for entry in (*first, *python.sys_path)])))
-    return {canonicalize_name(name): each for each in found if (name := each.metadata["Name"])}
+    # The folder's name is enough, and to read every package's metadata would take long.
+    records = [path for site in (*first, *python.sys_path) for path in matching(site, "*.dist-info", "*.egg-info")]
+    return {
+        canonicalize_name(path.stem.partition("-")[0]): metadata.Distribution.at(path) for path in reversed(records)
+    }
 
 
 def is_met(requirement: Requirement, present: Mapping[str, metadata.Distribution]) -> bool:
@@ -72,6 +76,16 @@ class Pip:
         start = [script("download_source"), str(unpack_to)] if unpack_to else ["-m", "pip"]
         command = [str(self._python.executable), *start, "--no-input", *arguments]
         return run_logged(command, self._folder, {**variables, "TMPDIR": str(self._folder)})
+
+    def has_wheel(self, requirement: str) -> bool:
+        options = ("--dry-run", "--ignore-installed", "--no-deps", "--only-binary", ":all:")
+        return self.run("install", *options, requirement).ok
+
+    def is_newest(self, requirement: Requirement, version: str) -> bool:
+        """Whether the index has no later release that meets the requirement, not even as source."""
+        listed = re.findall(r"(?m)^Available versions: (.*)", self.run("index", "versions", requirement.name).output)
+        meeting = requirement.specifier.filter(", ".join(listed).split(", ") if listed else ())
+        return all(Version(each) <= Version(version) for each in meeting)
 
     def must_run(self, what: str, *arguments: str, fixes: tuple[Fix, ...] = ()) -> None:
         """Run pip, and raise BuildFailed if it fails. `what` names what was to be installed."""

@@ -24,7 +24,7 @@ from moedoctor.findings import Finding, Fix
 from moedoctor.probes.binaries.loader import loader_with_torch
 from moedoctor.probes.machine.compiler import Compiler, describe_compiler
 from moedoctor.probes.machine.driver import Driver, probe_driver
-from moedoctor.probes.machine.python import Python, Torch, probe_python
+from moedoctor.probes.machine.python import Python, Torch, choose_interpreter, probe_python
 from moedoctor.probes.machine.search_paths import wheel_roots
 from moedoctor.probes.machine.toolkit import Toolkit, find_toolkits
 from moedoctor.probes.machine.torch_tools import predict_extension_tools
@@ -107,7 +107,9 @@ class Planner:
             summary = f"Extensions can be built on Linux only, and this is {sys.platform}"
             raise BuildFailed(Finding("platform.unsupported", "error", summary))
         self.options, self.fetched_in = options, fetched_in or store.home()
-        self.python = probe_python(options.python or sys.executable, packages=["setuptools"], env=plain_environment())
+        self.python = probe_python(
+            options.python or choose_interpreter(), packages=["setuptools"], env=plain_environment()
+        )
         self.torch = _usable_torch(self.python)
         self.driver = probe_driver(load_cuda=True)
         if self.driver.libcuda and not self.driver.cuda:  # A stub on the loader's path is no driver.

@@ -7,7 +7,6 @@ import re
 import site
 import zipfile
 from collections.abc import Iterator, Sequence
-from importlib import metadata
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -55,11 +54,9 @@ def _places(wheels: Sequence[Path], names: set[str], python: Python) -> Iterator
                 if name.endswith(".dist-info/entry_points.txt"):
                     programs = re.findall(r"(?m)^([^\s=\[]+)\s*=", archive.read(name).decode(errors="replace"))
                     yield from (prefix / "bin" / program for prefix in prefixes for program in programs)
-    for old in metadata.distributions(path=[*map(str, python.sys_path)]):
-        if canonicalize_name(old.metadata["Name"] or "") in names:
-            inside = {
-                file if file.parts[0] in ("..", "/", "__pycache__") else file.parts[0] for file in old.files or ()
-            }
-            yield from (Path(os.path.normpath(str(old.locate_file(each)))) for each in inside)
+    for name, old in installed(python).items():
+        files = (old.files or ()) if name in names else ()
+        tops = {file if file.parts[0] in ("..", "/", "__pycache__") else file.parts[0] for file in files}
+        yield from (Path(os.path.normpath(str(old.locate_file(each)))) for each in tops)
     # pip removes these along with an install that setup.py made.
     yield from (path for each in sites for path in matching(each, "easy-install.pth", "*.egg-link", "*.egg"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from moedoctor.findings import Finding, Fix
 from moedoctor.logs import explain
 from moedoctor.probes.children import ask
 from moedoctor.probes.machine.python import Python, probe_python
+from moedoctor.system.elf import BadElf
+from moedoctor.system.fatbin import GpuCode, read_gpu_code
 from moedoctor.system.files import matching, real
 
 _TIMEOUT = 300.0
@@ -39,6 +42,16 @@ def imports(python: Python, name: str) -> bool:
     files = [str(file) for file in (found and found.files) or ()]
     compiled = [file for file in files if re.search(r"\.(cpython-[^/]*|abi3)\.so$|(^|/)_C\.so$", file)]
     return found is not None and not _import(_modules(files, compiled), python, plain_environment()).error
+
+
+def serves(plan: Plan, name: str) -> bool:
+    """Whether the installed distribution `name` imports and, if it has GPU code, has some for each known target."""
+    codes: set[GpuCode] = set()
+    for file in getattr(installed(plan.python).get(name), "files", None) or ():
+        with contextlib.suppress(BadElf):
+            codes.update(read_gpu_code(file.locate()) if ".so" in file.suffixes else ())
+    targets = plan.targets.sms if codes and not plan.targets.is_default else ()
+    return all(any(code.runs_on(sm) for code in codes) for sm in targets) and imports(plan.python, name)
 
 
 def verify(wheel: Wheel, audit: Audit, scratch: Path) -> list[Finding]:

@@ -148,6 +148,15 @@ def test_an_archive_whose_download_fails_is_built_and_a_later_failure_takes_it_b
     assert report["errors"] and not report["installed"] and user.snapshot(user.prefix) == before
 
 
+def test_a_name_takes_a_wheel_that_works_unless_it_is_an_old_placeholder(user):
+    (user.site / "torch.py").touch()
+    user.publish("ready", {"ready.py": "answer = lambda: 6"})
+    assert user.install("ready", "--cxx", "/no/compiler")["installed"] == "ready 0.1" and user.answer("ready") == 6
+    user.plain_project("ready", {}, "echo 'answer = lambda: 7' > out/ready.py")
+    shutil.make_archive(user.folder / "ready-1.0", "gztar", user.folder, "ready")
+    assert user.install("ready")["installed"] == "ready 1.0" and user.answer("ready") == 7
+
+
 def test_no_secret_reaches_the_store_and_the_copy_is_private(user):
     project = user.plain_project("secretive", {}, "echo c++ $CXXFLAGS | tee commands", "env")
     commit(project)
