@@ -5,7 +5,7 @@ Whatever is left out here takes the modules' own ``forward``, which also raises 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from moecore.activations import Activation, resolve
 from moecore.arguments import check_matrices
 from moecore.backends import cuda
 from moecore.expert_bank import ExpertBank, SharedExpert
-from moecore.modules import runs_only_its_class
+from moecore.modules import parameter, runs_only_its_class
 from moecore.precision import autocast_dtype, autocast_to, without_autocast
 from moecore.routing.protocol import Loss, Peers
 from moecore.routing.router import Choices, Router
@@ -35,12 +35,9 @@ def run(
     router: nn.Module, bank: nn.Module, shared: nn.Module | None, tokens: Tensor, mask: Tensor | None, counts: bool
 ) -> Fused | None:
     """The layer's output for ``tokens`` [T, H], or None where the kernels cannot run all of it."""
-    if (
-        type(router) is not Router
-        or type(bank) is not ExpertBank
-        or bank.backend == "torch"
-        or bank.sharding is not None
-    ):
+    if type(router) is not Router or type(bank) is not ExpertBank:
+        return None
+    if bank.backend == "torch" or bank.sharding is not None:
         return None
     activation = resolve(bank.activation)
     if not (isinstance(activation, Activation) and _kernels_route_as(router) and runs_only_its_class(bank)):
@@ -49,7 +46,10 @@ def run(
     x = tokens if dtype is None else autocast_to(tokens, dtype)
     first = _projection(packed.matrix(bank, "w_in"), bank.b_in, dtype)
     second = _projection(packed.matrix(bank, "w_out"), bank.b_out, dtype)
-    if not _fit(x, dtype, *first[:2], *second[:2]) or cuda.why_not(x, first, second) is not None:
+    if (
+        not _fit(x, dtype, first.matrix, second.matrix, first.bias, second.bias)
+        or cuda.why_not(x, first, second) is not None
+    ):
         return None
     check_matrices(x.shape[1], first.matrix, second.matrix, first.bias, second.bias, activation, False)
     if second.matrix.shape[0] != router.num_experts:
@@ -76,11 +76,8 @@ def run(
 
 def _kernels_route_as(router: Router) -> bool:
     options = router.options
-    if (
-        options.select != "top_k"
-        or options.importance_loss
-        or (router.training and (options.noise or options.random_second))
-    ):
+    is_random = router.training and (options.noise or options.random_second)
+    if options.select != "top_k" or options.importance_loss or is_random:
         return False
     return cuda.takes_router(router.num_experts, router.top_k, options.groups or 0, 0) and runs_only_its_class(router)
 
@@ -89,66 +86,57 @@ def _projection(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype | None) 
     return Projection(matrix, bias if bias is None or dtype is None else autocast_to(bias, dtype))
 
 
-def _fit(x: Tensor, autocast: torch.dtype | None, *parameters: object) -> bool:
+def _fit(x: Tensor, autocast: torch.dtype | None, *parameters: Any) -> bool:
     """Whether they are on x's device, and have its type or one that autocast casts."""
+    device, dtype = x.device, x.dtype
     for each in parameters:
-        if each is not None and each.device != x.device:  # type: ignore[attr-defined]
-            return False
-        if (
-            isinstance(each, Tensor)
-            and each.dtype is not x.dtype
-            and (autocast is None or each.dtype is not torch.float32)
-        ):
-            return False
+        if each is not None:
+            own = getattr(each, "dtype", dtype)  # Quantised weights have none.
+            if each.device != device or (own is not dtype and (autocast is None or own is not torch.float32)):
+                return False
     return True
 
 
 def _router_operands(router: Router, tokens: Tensor, x: Tensor) -> dict[str, Tensor]:
     """The kernels multiply half types. Other logits, as those of a float32 router under autocast, come from torch."""
-    weight, bias, selection_bias = router.weight, router.bias, router.selection_bias
+    weight, bias = parameter(router, "weight"), router.bias
     is_plain = weight is not None and tokens.dtype is x.dtype and not (router.training and router.options.jitter)
-    if is_plain and _fit(x, None, weight, bias) and weight.shape == (router.num_experts, x.shape[1]):  # type: ignore[union-attr]
+    if is_plain and _fit(x, None, weight, bias) and weight.shape == (router.num_experts, x.shape[1]):
         operands = {"router_weight": weight} if bias is None else {"router_weight": weight, "router_bias": bias}
     else:
         with without_autocast(tokens):
             operands = {"logits": router.score(tokens)[0].float()}
-    if selection_bias is not None:
-        operands["selection_bias"] = selection_bias.to(x.device, torch.float32)
-    return operands  # type: ignore[return-value]
+    if (selection_bias := router._buffers["selection_bias"]) is not None:
+        in_place = selection_bias.dtype is torch.float32 and selection_bias.device == x.device
+        operands["selection_bias"] = selection_bias if in_place else selection_bias.to(x.device, torch.float32)
+    return operands
 
 
 def _shared_operands(
     shared: nn.Module, router: Router, activation: Activation, first: Projection, second: Projection
 ) -> dict[str, Tensor]:
     """Its matrices, where the kernels can take it as so many more experts of the same kind."""
-    if (
-        type(shared) is not SharedExpert
-        or not runs_only_its_class(shared)
-        or resolve(shared.activation) is not activation
-    ):
+    if type(shared) is not SharedExpert or not runs_only_its_class(shared) or shared.b_in is not None:
         return {}
-    w_in, w_out = shared.w_in, shared.w_out
-    for own, (matrix, bias, _) in (w_in, first), (w_out, second):
-        if not isinstance(matrix, Tensor) or bias is not None or not matrix.is_contiguous():
-            return {}
-        if (
-            own.dtype is not matrix.dtype
-            or own.device != matrix.device
-            or (own.requires_grad and not matrix.requires_grad)
-        ):
-            return {}
+    w_in, w_out = parameter(shared, "w_in"), parameter(shared, "w_out")
+    if resolve(shared.activation) is not activation or not (_is_like(w_in, first) and _is_like(w_out, second)):
+        return {}
     (_, width, hidden), intermediate = first.matrix.shape, second.matrix.shape[2]
     count = w_out.shape[1] // intermediate
-    if (w_in.shape, w_out.shape) != (
-        (count * width, hidden),
-        (hidden, count * intermediate),
-    ) or shared.b_in is not None:
-        return {}
-    if not cuda.takes_router(router.num_experts, router.top_k, 0, count):
+    fits = w_in.shape == (count * width, hidden) and w_out.shape == (hidden, count * intermediate)
+    if not (fits and cuda.takes_router(router.num_experts, router.top_k, 0, count)):
         return {}
     if count > 1 and activation.gated:  # It holds all the gates and then all the ups.
         w_in = w_in.reshape(2, count, -1).transpose(0, 1).reshape(w_in.shape)
     return {"shared_in": w_in, "shared_out": w_out}
+
+
+def _is_like(own: Tensor, routed: Projection) -> bool:
+    """One kernel serves both, and it makes the shared experts' gradient only beside the routed experts'."""
+    matrix = routed.matrix
+    if not isinstance(matrix, Tensor) or routed.bias is not None or not matrix.is_contiguous():
+        return False
+    return own.dtype is matrix.dtype and own.device == matrix.device and (matrix.requires_grad or not own.requires_grad)
 
 
 def _settings(router: Router, counts: bool) -> cuda.RouterSettings:

@@ -1,9 +1,17 @@
-"""When the kernels may do a module's work without calling it."""
+"""Doing a module's work without calling it: when that is allowed, and reading its parameters."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import nn
 from torch.nn.modules import module as _torch_module
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """``getattr``, which on a module takes a microsecond."""
+    own = module._parameters
+    return own[name] if name in own else getattr(module, name)
 
 
 def runs_only_its_class(module: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moecore.modules import parameter
 from moecore.weights import QuantizedWeights
 
 SUFFIXES = ("", "_scales", "_extra")
@@ -31,7 +32,7 @@ def matrix(module: nn.Module, name: str) -> Any:
     """The module's matrix of that name: its :class:`QuantizedWeights`, or else the attribute as it is."""
     held = layouts(module)
     if name not in held:
-        return getattr(module, name)
+        return parameter(module, name)
     own: Any = module._parameters
     if name not in own:
         raise TypeError(f"{name} is quantised, so a parametrization of it would change its codes and not its weights")

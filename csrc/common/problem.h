@@ -155,6 +155,8 @@ struct Packing {
   Format format;
   ScaleType scale_type;
   Plane scales, extra;
+
+  __device__ const Plane& plane(int index) const { return index ? extra : scales; }
 };
 
 // Further columns for a product to sum over: sorted rows of `rank` columns, times b, which lies as the weights do.

@@ -1,4 +1,8 @@
-// The decoders of the weight formats. pair.cuh says what one does, and moecore/weights/ has the same formats in Python.
+// The decoders of the weight formats. moecore/weights/ has the same formats in Python.
+//
+// decode(codes, words, place, pairs) turns a lane's codes for 32 columns into four pairs of weights: pair j is for the
+// columns from 8j. `words` has the scale words of each of kPlanes. The weights may come out too small by a factor for
+// each output column, shortfall(), which the product makes up in float32.
 #pragma once
 
 #include "formats/pair.cuh"
@@ -6,11 +10,11 @@
 namespace moecore::formats {
 
 // For an adapter's factor beside packed weights.
-template <class T>
 struct Plain {
   static constexpr int kBits = 16, kPlanes = 0;
 
-  __device__ static void decode(const uint32_t* codes, ScaleWords, int, const Packing&, uint32_t (&pairs)[4]) {
+  template <class Words>
+  __device__ void decode(const uint32_t* codes, const Words*, const Place&, uint32_t (&pairs)[4]) const {
 #pragma unroll
     for (int j = 0; j < 4; ++j) pairs[j] = codes[j];
   }
@@ -19,10 +23,12 @@ struct Plain {
 template <class T>
 struct Fp8 {
   static constexpr int kBits = 8, kPlanes = 1;
-  static constexpr float kShortfall = kShortfallOfMovedBits<T>;
 
-  __device__ static void decode(const uint32_t* codes, ScaleWords words, int, const Packing&, uint32_t (&pairs)[4]) {
-    const auto scaled = Factor<T>::of(words.scales, kIsBfloat16<T> ? 0x1p88f : 0x1p8f);
+  __device__ static float shortfall(const Packing&, int, int) { return kShortfallOfMovedBits<T>; }
+
+  template <class Words>
+  __device__ void decode(const uint32_t* codes, const Words* words, const Place&, uint32_t (&pairs)[4]) const {
+    const auto scaled = Factor<T>::of(words[0], kIsBfloat16<T> ? 0x1p88f : 0x1p8f);
 #pragma unroll
     for (int j = 0; j < 4; ++j) pairs[j] = scaled(e4m3_pair<T>(pick_bytes(codes[j / 2], 0, j % 2 ? 0xb391 : 0xa280)));
   }
@@ -31,34 +37,42 @@ struct Fp8 {
 template <class T>
 struct Mxfp4 {
   static constexpr int kBits = 4, kPlanes = 1;
-  static constexpr float kShortfall = kShortfallOfMovedBits<T>;
 
-  __device__ static void decode(const uint32_t* codes, ScaleWords words, int column, const Packing&,
-                                uint32_t (&pairs)[4]) {
-    const uint32_t in_bfloat16 = signed_bytes(words.scales, column / 32 & 3) << 7 & both(0x7f80);
-    const float2 wide = unpack<Bfloat16>(in_bfloat16);
-    const uint32_t scales =
-        kIsBfloat16<T> ? multiply<Bfloat16>(in_bfloat16, kPowerOfTwo<Bfloat16, 94>) : pack<T>(wide.x, wide.y);
+  __device__ static float shortfall(const Packing&, int, int) { return kShortfallOfMovedBits<T>; }
+
+  template <class Words>
+  __device__ void decode(const uint32_t* codes, const Words* words, const Place& place, uint32_t (&pairs)[4]) const {
+    const uint32_t scales = words[0].converted_byte(place.run & 1, place.half, [](uint32_t bytes) {
+      const uint32_t in_bfloat16 = bytes << 7 & both(0x7f80);
+      const float2 wide = unpack<Bfloat16>(in_bfloat16);
+      return kIsBfloat16<T> ? multiply<Bfloat16>(in_bfloat16, kPowerOfTwo<Bfloat16, 94>) : pack<T>(wide.x, wide.y);
+    });
 #pragma unroll
     for (int j = 0; j < 4; ++j) pairs[j] = multiply<T>(e2m1_pair<T>(codes[0], j), scales);
   }
 };
 
-template <class T>
+// A code times its scale is exact. Forward the tensor scale belongs to an output column, so it too rounds nothing.
+template <class T, bool kTransposed>
 struct Nvfp4 {
-  static constexpr int kBits = 4, kPlanes = 2;
-  static constexpr float kShortfall = kShortfallOfMovedBits<T>;
+  static constexpr int kBits = 4, kPlanes = kTransposed ? 2 : 1;
 
-  __device__ static void decode(const uint32_t* codes, ScaleWords words, int column, const Packing&,
-                                uint32_t (&pairs)[4]) {
-    const auto by_tensor = Factor<T>::of(words.extra, kIsBfloat16<T> ? 0x1p-16f : 0x1p8f);
+  __device__ static float shortfall(const Packing& packing, int expert, int row) {
+    if (kTransposed) return kShortfallOfMovedBits<T>;
+    return __uint_as_float(*packing.extra.at(expert, row, 0)) * (kIsBfloat16<T> ? 0x1p16f : 1.0f);
+  }
+
+  template <class Words>
+  __device__ void decode(const uint32_t* codes, const Words* words, const Place& place, uint32_t (&pairs)[4]) const {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      uint32_t scales = e4m3_pair<T>(signed_bytes(words.scales, (column / 16 & 2) + j / 2));
-      if (kIsBfloat16<T>) {
-        scales = multiply<T>(multiply<T>(scales, kPowerOfTwo<Bfloat16, 120>), kPowerOfTwo<Bfloat16, 110>);
-      }
-      pairs[j] = by_tensor(multiply<T>(e2m1_pair<T>(codes[0], j), scales));  // the inner product is exact
+      const uint32_t scales = words[0].converted_byte(place.half, j / 2, [](uint32_t bytes) {
+        const uint32_t small = e4m3_pair<T>(bytes);
+        if (!kIsBfloat16<T>) return kTransposed ? small : multiply<T>(small, kPowerOfTwo<T, 8>);
+        return multiply<T>(multiply<T>(small, kPowerOfTwo<Bfloat16, 120>), kPowerOfTwo<Bfloat16, 110>);
+      });
+      pairs[j] = multiply<T>(e2m1_pair<T>(codes[0], j), scales);
+      if constexpr (kTransposed) pairs[j] = Factor<T>::of(words[1], kIsBfloat16<T> ? 0x1p-16f : 0x1p8f)(pairs[j]);
     }
   }
 };
@@ -67,20 +81,25 @@ struct Nvfp4 {
 template <class T, bool kIsSimple>
 struct Int4 {
   static constexpr int kBits = 4, kPlanes = kIsSimple ? 1 : 2;
-  static constexpr float kShortfall = 1.0f;
+  const Packing& packing;
 
-  __device__ static void decode(const uint32_t* codes, ScaleWords words, int column, const Packing& packing,
-                                uint32_t (&pairs)[4]) {
+  __device__ static float shortfall(const Packing&, int, int) { return 1.0f; }
+
+  template <class Words>
+  __device__ void decode(const uint32_t* codes, const Words* words, const Place& place, uint32_t (&pairs)[4]) const {
     // Beside this exponent the mantissa's low bits count ones.
     constexpr uint32_t kCounter = kPowerOfTwo<T, kIsBfloat16<T> ? 7 : 10>;
-    const int group = column >> packing.scales.column_shift;
-    const uint32_t narrow = pick_bytes(words.scales.low, words.scales.high, group & 1 ? 0x7632 : 0x5410);
-    const float2 wide = packing.scale_type == ScaleType::kBfloat16 ? unpack<Bfloat16>(narrow)
-                        : packing.scale_type == ScaleType::kFloat16
-                            ? unpack<Float16>(narrow)
-                            : float2{__uint_as_float(words.scales.low), __uint_as_float(words.scales.high)};
-    const Factor<T> scaled(wide.x, wide.y);
-    const uint32_t zeros = kIsSimple || !packing.extra.words ? both(8) : signed_bytes(words.extra, group & 3);
+    const int group = (64 * place.run + 32 * place.half) >> packing.scales.column_shift;
+    const uint32_t low = words[0].low, high = words[0].high, narrow = pick_bytes(low, high, group & 1 ? 0x7632 : 0x5410);
+    // The type is chosen with no branch: a bfloat16 is the top of a float32.
+    const bool is_float16 = packing.scale_type == ScaleType::kFloat16;
+    const uint32_t top = packing.scale_type == ScaleType::kOther ? 0x3210 : group & 1 ? 0x3244 : 0x1044;
+    const auto widen = [&](uint32_t word, float as_float16) {
+      return is_float16 ? as_float16 : __uint_as_float(pick_bytes(word, 0, top));
+    };
+    const Factor<T> scaled(widen(low, unpack<Float16>(narrow).x), widen(high, unpack<Float16>(narrow).y));
+    uint32_t zeros = both(8);
+    if constexpr (!kIsSimple) zeros = packing.extra.words ? signed_bytes(words[1].low, words[1].high, group & 3) : zeros;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       uint32_t counted;
@@ -94,34 +113,44 @@ struct Int4 {
 template <class T>
 struct Nf4 {
   static constexpr int kBits = 4, kPlanes = 1;
-  static constexpr float kShortfall = 1.0f;
+  // The tables hold the high and the low bytes of the quantiles times this, which puts them nearest to bfloat16's values.
+  static constexpr float kStretch = 1.4368975f;
+  uint4 high_bytes, low_bytes;
 
-  __device__ static void decode(const uint32_t* codes, ScaleWords words, int, const Packing&, uint32_t (&pairs)[4]) {
-    // The quantiles times this factor, which puts them nearest to bfloat16's numbers: their high and their low bytes.
-    constexpr float kStretch = 1.4368975f;
-    constexpr bool kIsB = kIsBfloat16<T>;
-    constexpr uint4 kHigh = kIsB ? uint4{0xbfbfbfbf, 0x00bebebe, 0x3e3e3e3d, 0x3f3f3f3f}
-                                 : uint4{0xb8babcbd, 0x00b0b4b6, 0x3735332f, 0x3d3c3a39};
-    constexpr uint4 kLow = kIsB ? uint4{0x114180b8, 0x000688d1, 0xf9b56dea, 0xb8854f22}
-                                : uint4{0x8a0900bf, 0x00303f8a, 0xc5a96651, 0xbf287811};
-    const auto scaled = Factor<T>::of(words.scales, 1.0f / kStretch);
+  // The format is no part of a table, but keeps ptxas from loading it as a constant for every use.
+  __device__ explicit Nf4(const Packing& packing) {
+    const auto held = [&](uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+      const uint32_t zero = (int(packing.format) - int(Format::kNf4)) * lane_index();
+      return uint4{a + zero, b + zero, c + zero, d + zero};
+    };
+    high_bytes = kIsBfloat16<T> ? held(0xbfbfbfbf, 0x00bebebe, 0x3e3e3e3d, 0x3f3f3f3f)
+                                : held(0xb8babcbd, 0x00b0b4b6, 0x3735332f, 0x3d3c3a39);
+    low_bytes = kIsBfloat16<T> ? held(0x114180b8, 0x000688d1, 0xf9b56dea, 0xb8854f22)
+                               : held(0x8a0900bf, 0x00303f8a, 0xc5a96651, 0xbf287811);
+  }
+
+  __device__ static float shortfall(const Packing&, int, int) { return 1.0f / kStretch; }
+
+  template <class Words>
+  __device__ void decode(const uint32_t* codes, const Words* words, const Place&, uint32_t (&pairs)[4]) const {
+    const auto scaled = Factor<T>::of(words[0], 1.0f);
     // In this order of codes, four selectors make the two halves of two pairs.
     const uint32_t swapped = __byte_perm(codes[0], 0, 0x3120);
     const uint32_t places = swapped & 0x77777777u, sides = (swapped >> 1 & 0x44444444u) | 0x32103210u;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t place = places >> 16 * half, side = sides >> 16 * half;
+      const uint32_t place = half ? __umulhi(places, 1 << 16) : places, side = half ? __umulhi(sides, 1 << 16) : sides;
       const auto look_up = [&](uint4 table) {
         return pick_bytes(pick_bytes(table.x, table.y, place), pick_bytes(table.z, table.w, place), side);
       };
-      const uint32_t low = look_up(kLow), high = look_up(kHigh);
+      const uint32_t low = look_up(low_bytes), high = look_up(high_bytes);
       pairs[2 * half] = scaled(pick_bytes(low, high, 0x6240));
       pairs[2 * half + 1] = scaled(pick_bytes(low, high, 0x7351));
     }
   }
 };
 
-template <class T, class Body>
+template <class T, bool kTransposed, class Body>
 __device__ __forceinline__ void with_format(const Packing& packing, Body body) {
   constexpr ScaleType kOwnType = kIsBfloat16<T> ? ScaleType::kBfloat16 : ScaleType::kFloat16;
   switch (packing.format) {
@@ -130,11 +159,12 @@ __device__ __forceinline__ void with_format(const Packing& packing, Body body) {
     case Format::kMxfp4:
       return body(Mxfp4<T>{});
     case Format::kNvfp4:
-      return body(Nvfp4<T>{});
+      return body(Nvfp4<T, kTransposed>{});
     case Format::kInt4:
-      return packing.scale_type == kOwnType && !packing.extra.words ? body(Int4<T, true>{}) : body(Int4<T, false>{});
+      return packing.scale_type == kOwnType && !packing.extra.words ? body(Int4<T, true>{packing})
+                                                                    : body(Int4<T, false>{packing});
     default:
-      return body(Nf4<T>{});
+      return body(Nf4<T>(packing));
   }
 }
 

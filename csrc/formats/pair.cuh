@@ -1,22 +1,9 @@
 // Arithmetic on two 16-bit weights in one register, from which the formats' decoders are made.
-//
-// A format has kBits, kPlanes (of scales, then of zero points or tensor scales) and decode(codes, words, column,
-// packing, pairs). That turns a lane's codes for 32 columns, from `column` on, into four pairs of weights: pair j is
-// for the columns from 8j. The low and the high halves may belong to different rows, so each has its own scale words.
-// The pairs come out too small by kShortfall, which the product makes up in float32.
 #pragma once
 
 #include "common/vector.cuh"
 
 namespace moecore::formats {
-
-struct Words {
-  uint32_t low, high;
-};
-
-struct ScaleWords {
-  Words scales, extra;
-};
 
 __host__ __device__ constexpr uint32_t both(uint32_t half) { return half * 0x10001u; }
 constexpr uint32_t kSigns = both(0x8000);
@@ -46,9 +33,31 @@ __device__ inline uint32_t pick_bytes(uint32_t a, uint32_t b, uint32_t selectors
 }
 
 // Byte `place` of each word, with its sign repeated to fill 16 bits.
-__device__ inline uint32_t signed_bytes(Words words, int place) {
-  return pick_bytes(words.low, words.high, 0xc480 + 0x1111 * place);
+__device__ inline uint32_t signed_bytes(uint32_t low, uint32_t high, int place) {
+  return pick_bytes(low, high, 0xc480 + 0x1111 * place);
 }
+
+// Which 32 of a row's columns: those from 64 * run + 32 * half.
+struct Place {
+  int run, half;
+};
+
+// The scale words for a pair's two halves. Forward, those are of one row.
+template <bool kOfOneRow>
+struct ScaleWords {
+  uint32_t low, high;
+
+  // convert(signed_bytes) of byte 2 * pair + odd. One row's two bytes are converted together, for both values of `odd`.
+  template <class Convert>
+  __device__ uint32_t converted_byte(int pair, int odd, Convert convert) const {
+    if (!kOfOneRow) return convert(signed_bytes(low, high, 2 * pair + odd));
+    const uint32_t two = convert(pick_bytes(low, 0, 0x9180 + 0x2222 * pair));
+    uint32_t repeated;
+    if (odd) asm("{.reg .b16 a, b;\n mov.b32 {a, b}, %1;\n mov.b32 %0, {b, b};}" : "=r"(repeated) : "r"(two));
+    if (!odd) asm("{.reg .b16 a, b;\n mov.b32 {a, b}, %1;\n mov.b32 %0, {a, a};}" : "=r"(repeated) : "r"(two));
+    return repeated;
+  }
+};
 
 // Two float32 scales. In bfloat16 each is the sum of two terms, so that a weight is rounded only once.
 template <class T>
@@ -58,6 +67,7 @@ class Factor {
     if (kIsBfloat16<T>) rest_ = pack<T>(low - unpack<T>(leading_).x, high - unpack<T>(leading_).y);
   }
 
+  template <class Words>
   __device__ static Factor of(Words floats, float times) {
     return {__uint_as_float(floats.low) * times, __uint_as_float(floats.high) * times};
   }

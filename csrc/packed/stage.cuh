@@ -8,12 +8,20 @@ namespace moecore::packed {
 
 // Each warp makes 32 columns of the output for all the tile's rows, from 64 of a step's summed columns.
 // Backward the sum runs over the weights' rows, so the product is transposed.
-template <int kWarpsAcross, int kWarpsInDepth, int kRingBytes, bool kIsTransposed>
+// With kHasCopiers, as many warps again do the copying.
+template <int kWarpsAcross, int kWarpsInDepth, int kRingBytes, bool kIsTransposed, bool kHasCopiers = false>
 struct Shape {
   static constexpr int kN = 32 * kWarpsAcross, kK = 64 * kWarpsInDepth, kThreads = 32 * kWarpsAcross * kWarpsInDepth;
   static constexpr int kSharedBytes = kRingBytes, kResultStride = kN + 4;
   static constexpr bool kTransposed = kIsTransposed;
   static constexpr int kWeightRows = kTransposed ? kK : kN, kWeightColumns = kTransposed ? kN : kK;
+
+  static constexpr bool kCopiers = kHasCopiers;
+
+  // The whole block, which shares the epilogue. The copiers are its first kThreads.
+  struct Block {
+    static constexpr int kN = Shape::kN, kThreads = Shape::kThreads * (kCopiers ? 2 : 1), kResultStride = Shape::kResultStride;
+  };
 
   __device__ static int across() { return threadIdx.x / 32 % kWarpsAcross; }
   __device__ static int deep() { return kWarpsInDepth > 1 ? threadIdx.x / 32 / kWarpsAcross : 0; }
@@ -34,47 +42,52 @@ struct Stage {
     return 4 * (column / 64 * S::kWeightRows + row / 32 * 32 + within);
   }
 
+  // Copies of one word to many places take a turn each, so where eight rows share a word, they share its place too.
+  __device__ static bool is_shared(const Packing& packing, int plane) { return packing.plane(plane).row_shift >= 3; }
+
+  using Words = formats::ScaleWords<!S::kTransposed>;
+
   // Where this lane reads in the first half of a step.
-  uint32_t codes_offset, words_offset;
+  uint32_t codes_offset, word_offsets[2];
   int column;
 
-  __device__ Stage() : column(S::kTransposed ? 32 * S::across() : 64 * S::deep()) {
+  __device__ explicit Stage(const Packing& packing) : column(S::kTransposed ? 32 * S::across() : 64 * S::deep()) {
     const int row = S::kTransposed ? 64 * S::deep() : 32 * S::across(), lane = lane_index();
     codes_offset = opaque(swizzled<kLineVectors>(row + lane, column / 32 * kRunVectors));
-    words_offset = opaque(word_offset(row + (S::kTransposed ? lane % 4 * 2 : lane / 4), column));
+    for (int plane = 0; plane < F::kPlanes; ++plane) {
+      const int own = is_shared(packing, plane) ? 0 : S::kTransposed ? lane % 4 * 2 : lane / 4;
+      word_offsets[plane] = opaque(word_offset(row + own, column));
+    }
   }
 
-  // The warp's 32 by 32 weights for half of a step, as 8 by 8 squares: [the weights' rows][their columns].
-  // `corner` is the first of the weights' columns in this stage.
-  __device__ __forceinline__ void decode(uint32_t stage, int half, int corner, const Packing& packing,
-                                         uint32_t (&squares)[4][4]) const {
-    const int down = S::kTransposed ? 32 * half : 0, across = S::kTransposed ? 0 : 32 * half;
-    uint32_t codes[kRunVectors][4];
-#pragma unroll
-    for (int v = 0; v < kRunVectors; ++v) {
-      const uint32_t offset = codes_offset ^ 16 * (across / 32 * kRunVectors + v);
-      sm80::load_matrices<S::kTransposed>(codes[v], stage + offset + kCodes + down * kLineVectors * 16);
-    }
-    formats::Words words[2][4] = {};
+  // For each eight of the warp's 32 rows of weights. Forward, both halves of a step have the same.
+  __device__ __forceinline__ void read_words(uint32_t stage, int half, Words (&words)[4][2]) const {
 #pragma unroll
     for (int plane = 0; plane < F::kPlanes; ++plane) {
-      const uint32_t address = stage + words_offset + kWords + plane * kPlaneBytes + 4 * down;
-      const uint4 a = read_shared(address);
-      formats::Words(&to)[4] = words[plane];
-      if constexpr (S::kTransposed) {
-        const uint4 b = read_shared(address + 16);
-        to[0] = {a.x, a.y}, to[1] = {a.z, a.w}, to[2] = {b.x, b.y}, to[3] = {b.z, b.w};
-      } else {
-        to[0] = {a.x, a.x}, to[1] = {a.y, a.y}, to[2] = {a.z, a.z}, to[3] = {a.w, a.w};
-      }
-    }
+      const uint32_t address = stage + word_offsets[plane] + kWords + plane * kPlaneBytes + 4 * 32 * half;
+      const uint4 a = read_shared(address), b = S::kTransposed ? read_shared(address + 16) : a;
+      const uint32_t all[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t own_codes[kRunVectors];
-#pragma unroll
-      for (int v = 0; v < kRunVectors; ++v) own_codes[v] = codes[v][i];
-      F::decode(own_codes, {words[0][i], words[1][i]}, corner + column + across, packing, squares[i]);
+      for (int i = 0; i < 4; ++i) words[i][plane] = S::kTransposed ? Words{all[2 * i], all[2 * i + 1]} : Words{all[i], all[i]};
     }
+  }
+
+  // The codes of the warp's 32 by 32 weights for half of a step, for each eight of their rows.
+  __device__ __forceinline__ void read_codes(uint32_t stage, int half, uint32_t (&codes)[4][kRunVectors]) const {
+    const int down = S::kTransposed ? 32 * half : 0, across = S::kTransposed ? 0 : half;
+#pragma unroll
+    for (int v = 0; v < kRunVectors; ++v) {
+      uint32_t four[4];
+      const uint32_t offset = codes_offset ^ 16 * (across * kRunVectors + v);
+      sm80::load_matrices<S::kTransposed>(four, stage + offset + kCodes + down * kLineVectors * 16);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) codes[i][v] = four[i];
+    }
+  }
+
+  __device__ formats::Place place(int column_tile, int step, int half) const {
+    if (S::kTransposed) return {(column_tile * S::kN + column) / 64, column / 32 % 2};
+    return {step * (S::kK / 64) + S::deep(), half};
   }
 };
 
@@ -98,10 +111,11 @@ class WeightCopies {
 #pragma unroll
     for (int pass = 0; pass < Copy::kPasses; ++pass) code_rows_[pass] = opaque(row_at(Copy::row(pass)));
     word_row_ = opaque(row_at(threadIdx.x % S::kWeightRows));
-    for (int i = 0; i < F::kPlanes; ++i) planes_[i] = opaque((i ? packing_.extra : packing_.scales).at(expert, 0, 0));
+    for (int i = 0; i < F::kPlanes; ++i) {
+      planes_[i] = opaque(packing_.plane(i).at(expert, 0, 0));
+      copies_word_[i] = packing_.plane(i).words && (!Layout::is_shared(packing_, i) || threadIdx.x % 8 < (S::kTransposed ? 2 : 1));
+    }
   }
-
-  __device__ int corner(int step) const { return S::kTransposed ? first_column_ : step * S::kK; }
 
   __device__ __forceinline__ void request(uint32_t stage, int step) const {
     constexpr int kVectorColumns = 128 / F::kBits;
@@ -118,14 +132,15 @@ class WeightCopies {
     const uint32_t target = stage + word_offset_ + Layout::kWords;
 #pragma unroll
     for (int i = 0; i < F::kPlanes; ++i) {
-      const Plane& plane = i ? packing_.extra : packing_.scales;
-      if (i > 0 && !plane.words) break;
+      const Plane& plane = packing_.plane(i);
+      if (!copies_word_[i]) continue;
       copy_word_async(target + i * Layout::kPlaneBytes, planes_[i] + plane.index(row, column),
                       row < rows_ && column < columns_);
     }
   }
 
  private:
+  __device__ int corner(int step) const { return S::kTransposed ? first_column_ : step * S::kK; }
   __device__ static int word_column() { return S::kWeightColumns > 64 ? threadIdx.x / S::kWeightRows * 64 : 0; }
 
   const Packing& packing_;
@@ -133,6 +148,7 @@ class WeightCopies {
   const uint32_t stride_, codes_offset_, word_offset_;
   const Element* const matrix_;
   const uint32_t* planes_[2];
+  bool copies_word_[2];
   int code_rows_[Copy::kPasses], word_row_;
 };
 

@@ -64,13 +64,15 @@ __global__ void __launch_bounds__(S::kThreads, 2) logits_kernel(const __grid_con
                                               {0, first_token, problem.tokens - first_token}, nullptr);
   const auto weight = sm80::rows_operand<S, S::kN>(problem.weight, problem.hidden, problem.hidden,
                                                    {0, first_expert, problem.experts - first_expert}, nullptr);
-  const auto request = [&](uint32_t stage, int step) {
-    x.request(stage, step);
-    weight.request(stage + S::kABytes, step);
+  const auto request = [&](uint32_t stage, int step, sm80::Part part) {
+    x.request(stage, step, part);
+    weight.request(stage + S::kABytes, step, part);
   };
   wait_for_previous_kernel();
-  sm80::request_first_steps<S>(shared, steps, request);
-  sm80::multiply<T, S, true, true>(shared, steps, request, [&](sm80::Result<S> result, int top) {
+  sm80::Product<T, S> product(shared);
+  product.request_first_steps(steps, request);
+  product.template accumulate<true, true>(steps, request);
+  product.finish([&](sm80::Result<S> result, int top) {
 #pragma unroll 8
     for (int i = threadIdx.x; i < S::kResultRows * S::kN; i += S::kThreads) {
       store_logit<T>(problem, first_token + top + i / S::kN, first_expert + i % S::kN,

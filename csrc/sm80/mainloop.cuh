@@ -33,7 +33,6 @@ auto with_large_shape(Launcher& launcher, Body body) {
   using Wide = Shape<kTileRows, 256, 64, 2, 4, 3>;   // sm_80, sm_90 and sm_100
   using Small = Shape<kTileRows, 128, 32, 2, 2, 3>;  // sm_86, sm_89 and sm_120
   if (dev_option("MOECORE_DEV_SM80") == 2) return body(Small{});
-  if (dev_option("MOECORE_DEV_SM80") == 3) return body(Shape<kTileRows, 128, 64, 2, 2, 3>{});
   return launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= Wide::kSharedBytes ? body(Wide{}) : body(Small{});
 }
 
@@ -113,73 +112,94 @@ struct Result {
   __device__ Floats at(int row, int column) const { return load_floats(values + row * S::kResultStride + column); }
 };
 
-template <class S, class Request>
-__device__ __forceinline__ void request_first_steps(unsigned char* shared, int steps, Request request) {
+// A step's copies are asked for in parts, between its products, so that the tensor cores do not wait for them.
+struct Part {
+  int index = 0, count = 1;
+
+  __device__ bool has(int pass) const { return pass % count == index; }
+};
+
+// request(stage, step, part) asks for a step's operands. It is also called past the last step, and must read nothing then.
+template <class T, class S>
+class Product {
+ public:
+  __device__ explicit Product(unsigned char* shared) : shared_(shared) {}
+
+  template <class Request>
+  __device__ __forceinline__ void request_first_steps(int steps, Request request) const {
 #pragma unroll 1
-  for (int step = 0; step < S::kStages - 1; ++step) {
-    if (step < steps) request(shared_address(shared) + step * S::kStageBytes, step);
-    commit_copies();
-  }
-}
-
-// The caller has requested the first kStages - 1 steps, a group of copies each. request(stage, step) asks for another.
-// finish(result, top) gets S::kResultRows rows at a time, from row `top` of the tile.
-template <class T, class S, bool kAKMajor, bool kBKMajor, class Request, class Finish>
-__device__ __forceinline__ void multiply(unsigned char* shared, int steps, Request request, Finish finish) {
-  constexpr int kSlices = S::kK / 16;
-  const uint32_t ring = shared_address(shared);
-  float sums[S::kWarpM / 16][S::kWarpN / 8][4] = {};
-  Fragments<S, kAKMajor, kBKMajor> fragments[2];
-  int reading = 0, writing = S::kStages - 1;
-
-  wait_for_copies<S::kStages - 2>();
-  __syncthreads();
-  fragments[0].load(ring, 0);
-  for (int step = 0; step < steps; ++step) {
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      if (slice == kSlices - 1) {
-        wait_for_copies<S::kStages - 2>();
-        __syncthreads();
-        writing = reading;
-        reading = reading + 1 == S::kStages ? 0 : reading + 1;
-      }
-      fragments[(slice + 1) % 2].load(ring + reading * S::kStageBytes, (slice + 1) % kSlices * 16);
-      if (slice == 0) {
-        if (step + S::kStages - 1 < steps) request(ring + writing * S::kStageBytes, step + S::kStages - 1);
-        commit_copies();
-      }
-      const auto& now = fragments[slice % 2];
-#pragma unroll
-      for (int m = 0; m < S::kWarpM / 16; ++m) {
-#pragma unroll
-        for (int n = 0; n < S::kWarpN / 8; ++n) {
-          mma<T>(sums[m][n], now.a[m], now.b[n / 2][n % 2 * 2], now.b[n / 2][n % 2 * 2 + 1]);
-        }
-      }
+    for (int step = 0; step < S::kStages - 1; ++step) {
+      if (step < steps) request(shared_address(shared_) + step * S::kStageBytes, step, Part{});
+      commit_copies();
     }
   }
 
-  float* result = reinterpret_cast<float*>(shared);
-  float* corner = result + (S::warp_row() % S::kResultRows + lane_index() / 4) * S::kResultStride + S::warp_column() +
-                  lane_index() % 4 * 2;
-#pragma unroll 1
-  for (int top = 0; top < S::kM; top += S::kResultRows) {
+  // After request_first_steps.
+  template <bool kAKMajor, bool kBKMajor, class Request>
+  __device__ __forceinline__ void accumulate(int steps, Request request) {
+    constexpr int kSlices = S::kK / 16;
+    const uint32_t ring = shared_address(shared_);
+    Fragments<S, kAKMajor, kBKMajor> fragments[2];
+    int reading = 0, writing = S::kStages - 1;
+
+    wait_for_copies<S::kStages - 2>();
     __syncthreads();
-    if (S::kResultRows == S::kM || S::warp_row() / S::kResultRows * S::kResultRows == top) {
+    fragments[0].load(ring, 0);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
 #pragma unroll
-      for (int m = 0; m < S::kWarpM / 8; ++m) {
+      for (int slice = 0; slice < kSlices; ++slice) {
+        if (slice == kSlices - 1) {
+          commit_copies();
+          wait_for_copies<S::kStages - 2>();
+          __syncthreads();
+          writing = reading;
+          reading = reading + 1 == S::kStages ? 0 : reading + 1;
+        }
+        fragments[(slice + 1) % 2].load(ring + reading * S::kStageBytes, (slice + 1) % kSlices * 16);
+        if (slice < kSlices - 1) request(ring + writing * S::kStageBytes, step + S::kStages - 1, Part{slice, kSlices - 1});
+        const auto& now = fragments[slice % 2];
 #pragma unroll
-        for (int n = 0; n < S::kWarpN / 8; ++n) {
-          const float* pair = sums[m / 2][n] + m % 2 * 2;
-          *reinterpret_cast<float2*>(corner + 8 * m * S::kResultStride + 8 * n) = {pair[0], pair[1]};
+        for (int m = 0; m < S::kWarpM / 16; ++m) {
+#pragma unroll
+          for (int n = 0; n < S::kWarpN / 8; ++n) {
+            mma<T>(sums_[m][n], now.a[m], now.b[n / 2][n % 2 * 2], now.b[n / 2][n % 2 * 2 + 1]);
+          }
         }
       }
     }
+    wait_for_copies<0>();
     __syncthreads();
-    finish(Result<S>{result}, top);
   }
-}
+
+  // take(result, top) gets S::kResultRows rows at a time, from row `top` of the tile.
+  template <class Take>
+  __device__ __forceinline__ void finish(Take take) const {
+    float* result = reinterpret_cast<float*>(shared_);
+    float* corner = result + (S::warp_row() % S::kResultRows + lane_index() / 4) * S::kResultStride + S::warp_column() +
+                    lane_index() % 4 * 2;
+#pragma unroll 1
+    for (int top = 0; top < S::kM; top += S::kResultRows) {
+      if (top > 0) __syncthreads();
+      if (S::kResultRows == S::kM || S::warp_row() / S::kResultRows * S::kResultRows == top) {
+#pragma unroll
+        for (int m = 0; m < S::kWarpM / 8; ++m) {
+#pragma unroll
+          for (int n = 0; n < S::kWarpN / 8; ++n) {
+            const float* pair = sums_[m / 2][n] + m % 2 * 2;
+            *reinterpret_cast<float2*>(corner + 8 * m * S::kResultStride + 8 * n) = {pair[0], pair[1]};
+          }
+        }
+      }
+      __syncthreads();
+      take(Result<S>{result}, top);
+    }
+  }
+
+ private:
+  unsigned char* const shared_;
+  float sums_[S::kWarpM / 16][S::kWarpN / 8][4] = {};
+};
 
 struct TilePlace {
   int down, across;

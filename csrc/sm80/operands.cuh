@@ -39,11 +39,12 @@ class KMajorOperand {
     }
   }
 
-  __device__ __forceinline__ void request(uint32_t tile, int step) const {
+  __device__ __forceinline__ void request(uint32_t tile, int step, Part part = {}) const {
     const int rows = step * S::kK < columns_ ? rows_ : 0;
     const Element* first = opaque(data_ + step * S::kK);
 #pragma unroll
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
+      if (!part.has(pass)) continue;
       request_vector<kStreams>(tile + pass * Copy::kRowsPerPass * kLineVectors * 16, offset_,
                                at_place(first, places_[pass]), pass * Copy::kRowsPerPass < rows);
     }
@@ -76,11 +77,12 @@ class NMajorOperand {
         offset_(opaque(Copy::offset(0))),
         rows_(rows - Copy::row(0)) {}
 
-  __device__ __forceinline__ void request(uint32_t tile, int step) const {
+  __device__ __forceinline__ void request(uint32_t tile, int step, Part part = {}) const {
     static_assert(Copy::kRowsPerPass % 8 == 0, "every pass has the same swizzle");
 #pragma unroll
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
       const int row = step * S::kK + pass * Copy::kRowsPerPass;
+      if (!part.has(pass)) continue;
       request_vector<kStreams>(tile + pass * Copy::kRowsPerPass * 2 * S::kN, offset_, at_place(top_, row * stride_),
                                row < rows_);
     }

@@ -55,37 +55,37 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksAtOnce)
   const uint32_t ring = shared_address(shared);
 
   const EarlyTile early(problem, place.down);
-  const int expert = early.expert, own_steps = expert < 0 ? 0 : ceil_div(problem.k, S::kK);
-  const auto b =
+  const int expert = early.expert;
+  int steps = expert < 0 ? 0 : ceil_div(problem.k, S::kK);
+  auto b =
       weights_operand<S, kBKMajor, kStreamsB>(problem, problem.b.of(expert), problem.k, problem.b.index_of(expert), place.across);
 #pragma unroll 1
-  for (int step = 0; step < min(own_steps, S::kStages - 1); ++step) {
+  for (int step = 0; step < min(steps, S::kStages - 1); ++step) {
     b.request(ring + step * S::kStageBytes + S::kABytes, step);
   }
   early.wait();
   if (expert < 0) return;
 
   const RowTile tile = problem.plan.tiles[place.down];
-  const auto a = rows_operand<S, S::kM>(problem.a, problem.a_stride, problem.k, tile, problem.tokens());
-  const Adapter& adapter = problem.adapter;
-  const int steps = own_steps + (kIsThin ? 0 : ceil_div(adapter.rank, S::kK));
-  const auto request_adapter = [&](uint32_t stage, int step) {
-    const RowTile own{expert, opaque(tile.first_row), opaque(tile.rows)};
-    rows_operand<S, S::kM>(adapter.rows, adapter.rank, adapter.rank, own, nullptr).request(stage, step);
-    weights_operand<S, kBKMajor, false>(problem, adapter.b, adapter.rank, opaque(expert), opaque(place.across))
-        .request(stage + S::kABytes, step);
-  };
-  request_first_steps<S>(shared, steps, [&](uint32_t stage, int step) {
-    step < own_steps ? a.request(stage, step) : request_adapter(stage, step - own_steps);
-  });
+  auto a = rows_operand<S, S::kM>(problem.a, problem.a_stride, problem.k, tile, problem.tokens());
+  Product<T, S> product(shared);
+  product.request_first_steps(steps, [&](uint32_t stage, int step, Part) { a.request(stage, step); });
   if (!kIsThin) RowEpilogue<T, S>{problem, tile, place.across}.prefetch();
-
-  const auto request = [&](uint32_t stage, int step) {
-    if (!kIsThin && step >= own_steps) return request_adapter(stage, step - own_steps);
-    b.request(stage + S::kABytes, step);
-    a.request(stage, step);
-  };
-  multiply<T, S, true, kBKMajor>(shared, steps, request, [&](Result<S> result, int top) {
+  // An adapter's columns go through the same loop, after the weights' own.
+#pragma unroll 1
+  for (int rank = kIsThin ? 0 : problem.adapter.rank;; rank = 0) {
+    const auto request = [&](uint32_t stage, int step, Part part) {
+      b.request(stage + S::kABytes, step, part);
+      a.request(stage, step, part);
+    };
+    product.template accumulate<true, kBKMajor>(steps, request);
+    if (rank == 0) break;
+    a = rows_operand<S, S::kM>(problem.adapter.rows, rank, rank, problem.plan.tiles[place.down], nullptr);
+    b = weights_operand<S, kBKMajor, kStreamsB>(problem, problem.adapter.b, rank, expert, place.across);
+    steps = ceil_div(rank, S::kK);
+    product.request_first_steps(steps, request);
+  }
+  product.finish([&](Result<S> result, int top) {
     const RowTile part{expert, tile.first_row + top, min(S::kResultRows, tile.rows - top)};
     const RowEpilogue<T, S> epilogue{problem, part, place.across, result};
     kIsThin ? epilogue.store_product() : epilogue.run();

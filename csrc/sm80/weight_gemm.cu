@@ -20,13 +20,15 @@ class SummedOperand {
     find_rows();
   }
 
-  __device__ __forceinline__ void request_next(uint32_t tile) {
+  __device__ __forceinline__ void request_next(uint32_t tile, Part part) {
     static_assert(Copy::kRowsPerPass % 8 == 0, "every pass has the same swizzle");
 #pragma unroll
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
+      if (!part.has(pass)) continue;
       copy_async(tile + offset_ + pass * Copy::kRowsPerPass * 2 * kWidth, at_place(top_, rows_[pass] * stride_),
                  pass * Copy::kRowsPerPass < end_ - row_);
     }
+    if (part.index < part.count - 1) return;
     row_ += S::kK;
     find_rows();
   }
@@ -62,12 +64,14 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksAtOnce)
   const int steps = ceil_div(share.rows, S::kK);
   SummedOperand<S, S::kM> left(problem.left, problem.plan, share, place.down);
   SummedOperand<S, S::kN> right(problem.right, problem.plan, share, place.across);
-  const auto request = [&](uint32_t stage, int) {
-    left.request_next(stage);
-    right.request_next(stage + S::kABytes);
+  const auto request = [&](uint32_t stage, int, Part part) {
+    left.request_next(stage, part);
+    right.request_next(stage + S::kABytes, part);
   };
-  request_first_steps<S>(shared, steps, request);
-  multiply<T, S, false, false>(shared, steps, request, [&](Result<S> result, int top) {
+  Product<T, S> product(shared);
+  product.request_first_steps(steps, request);
+  product.template accumulate<false, false>(steps, request);
+  product.finish([&](Result<S> result, int top) {
     using Copy = TileCopy<S::kThreads, S::kResultRows, S::kN>;
     const Gradient out = problem.out.of(share.index);
     const int first_row = place.down * S::kM + top, column = place.across * S::kN + Copy::column();

@@ -31,7 +31,7 @@ struct WgmmaEngine {
 
 template <bool kTransposed>
 static int launch_packed(Launcher& launcher, const RowGemm& problem) {
-  using S = packed::Shape<4, 1, 112 * 1024, kTransposed>;
+  using S = packed::Shape<4, 1, 112 * 1024, kTransposed, true>;
   return packed::launch<S, WgmmaEngine, kTileRows / 2, kTileRows, 2>(launcher, problem);
 }
 

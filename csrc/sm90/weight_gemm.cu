@@ -26,6 +26,18 @@ struct WeightJob {
     return problem.right.width - tile.column_tile * kTileColumns <= kTileColumns / 2;
   }
 
+  // By the multiplying warps, as they start a tile: what it will be added to is then in L2.
+  __device__ void prefetch_target(const Tile& tile) const {
+    const Gradient& out = problem.out.of(tile.expert);
+    if (!out.adds) return;
+    const int left = tile.column_tile * kTileColumns, columns = min(kTileColumns, problem.right.width - left);
+    const int thread = threadIdx.x - 32 * kFirstMathWarp, bytes = out.is_float32 ? 4 : 2;
+    if (thread >= (problem.transposed ? columns : tile.rows)) return;
+    const int64_t place = problem.transposed ? (left + thread) * out.stride + tile.first_row : (tile.first_row + thread) * out.stride + left;
+    const char* line = static_cast<const char*>(out.data) + (problem.out.index_of(tile.expert) * out.expert_stride + place) * bytes;
+    for (int i = 0; i < (problem.transposed ? tile.rows : columns) * bytes; i += 128) prefetch_to_l2(line + i, true);
+  }
+
   __device__ void fetch(Shared& shared, uint32_t turn, const Tile& tile, int step) const {
     Barrier& landed = shared.stage_ring.full(turn);
     landed.arrive_expecting_bytes(kBBytes);

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from moecore.activations import Activation, RowFunction, check_activated
 from moecore.backends.cuda import ops
-from moecore.backends.cuda.call import RouterSettings, Settings
 from moecore.backends.cuda.library import backend_info, why_no_library
+from moecore.backends.cuda.shapes import RouterSettings, Settings
 from moecore.compiling import constant_when_compiled
 from moecore.weights import Projection, QuantizedWeights
 from moecore.weights.quantized import layout_of

@@ -29,7 +29,13 @@ def _sum_behind(node: Any, dtype: torch.dtype) -> Tensor | None:
         return None
     main_grad = getattr(weight, "main_grad", None)
     total = weight.grad if main_grad is None else main_grad
-    if type(total) is not Tensor or total.is_sparse or total.requires_grad or total.device != weight.device:
+    if (
+        total is None
+        or type(total) is not Tensor
+        or total.is_sparse
+        or total.requires_grad
+        or total.device != weight.device
+    ):
         return None
     if total.dtype is not torch.float32 and (main_grad is not None or total.dtype is not dtype):
         return None

@@ -1,71 +1,26 @@
-"""One call into the library: what describes it, and the struct of csrc/api.h that carries it."""
+"""One call into the library: the struct of csrc/api.h, filled in by name for tensors of given shapes and strides."""
 
 from __future__ import annotations
 
-import functools
+import ctypes
+from array import array
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from moecore.backends.cuda.library import library_for
+from moecore.backends.cuda.shapes import RouterSettings, Settings, Sizes, Tensors
+from moecore.backends.cuda.strides import MAX_ELEMENTS
 from moecore.weights.packing import WHOLE, Grid
 from moecore.weights.quantized import FORMATS, layout_of
 
-MAX_SLOTS, MAX_ELEMENTS = 2**30, 2**35
+MAX_SLOTS = 2**30
 _SCALE_TYPES = {torch.bfloat16: 1, torch.float16: 2}
 
 
-class Settings(NamedTuple):
-    function: int
-    gated: bool
-    interleaved: bool
-    alpha: float
-    limit: float
-    up_offset: float
-    fp8_activations: bool
-    layout_in: str  # empty for plain weights
-    lora_scale_in: float
-    layout_out: str
-    lora_scale_out: float
-
-
-class RouterSettings(NamedTuple):
-    top_k: int = 0  # zero where the routing is given
-    counts: bool = False  # A capacity or a loss needs them.
-    score: int = 0  # softmax, sigmoid, sqrtsoftplus
-    groups: int = 0
-    top_groups: int = 0
-    renormalize: bool = False
-    scale: float = 1.0
-    capacity_numerator: int = 0
-    capacity_denominator: int = 1
-    drops_by_score: bool = False
-    balance_loss: float = 0.0
-    z_loss: float = 0.0
-
-
-class Sizes(NamedTuple):
-    tokens: int
-    top_k: int
-    hidden: int
-    intermediate: int
-    experts: int
-    shared_experts: int
-    rank_in: int | None  # a multiple of 8: zero with no adapter, and None where the projection does not run
-    rank_out: int | None
-
-    @property
-    def slots(self) -> int:
-        return self.tokens * (self.top_k + self.shared_experts)
-
-    @property
-    def plan_size(self) -> int:
-        """Enough int32s for the routing sort's result. The library checks it."""
-        return 3 * self.slots + 4 * (self.slots // 32) + 6 * (self.experts + self.shared_experts) + 1
-
-
 class Call:
-    """What is the same for every call of one shape."""
+    """All that is the same for every call with one kind of tensors. Only their addresses are left to fill in."""
 
     def __init__(
         self,
@@ -84,9 +39,9 @@ class Call:
                 f"the kernels take an x of under {MAX_ELEMENTS} elements, but T={sizes.tokens} and H={sizes.hidden}"
             )
         library = library_for(device)
-        self.device = device
+        self.device, self.sizes = device, sizes
         self.entry = library.backward if backward else library.forward
-        self.template = call = library.call_type(device=device, is_bfloat16=dtype is torch.bfloat16, keeps=keeps)
+        self.struct = call = library.call_type(device=device, is_bfloat16=dtype is torch.bfloat16, keeps=keeps)
         _copy_fields(call, sizes, skipped=("rank_",))
         _copy_fields(call, settings, skipped=("layout_", "lora_scale_"))
         _copy_fields(call.router, router, skipped=("top_k", "counts"))
@@ -94,20 +49,91 @@ class Call:
         _describe_projection(call.first, sizes.rank_in, settings.layout_in, settings.lora_scale_in)
         _describe_projection(call.second, sizes.rank_out, settings.layout_out, settings.lora_scale_out)
         self.workspace_bytes: int = library.workspace_bytes(call, backward)
+        self.factor_strides: dict[str, tuple[int, int, int]] = {}  # of each adapter's factor in its cast
 
-    def new_struct(self) -> Any:
-        return type(self.template).from_buffer_copy(self.template)
+    def bind(self, tensors: Tensors) -> None:
+        """Describe tensors like these, which `run` will get in the same order. A ``to_`` is where a gradient goes."""
+        self._places = {name: place for place, name in enumerate(tensors)}
+        self._pointers: list[tuple[int, int]] = []
+        call, router = self.struct, self.struct.router
+        self._point(call, x="x", z="z", plan="plan", expert_ids="expert_ids", weights="weights")
+        self._point(call, y="d_y" if "d_y" in tensors else "y", dz="d_z" if "d_z" in tensors else "to_z")
+        self._point(call, dx="to_x", dweights="to_weights")
+        self._point(router, weight="router_weight", bias="router_bias", selection_bias="selection_bias", mask="mask")
+        self._point(router, logits="logits", chosen="chosen", counts="counts")
+        self._point(router, loss="d_loss" if "d_loss" in tensors else "loss", d_logits_in="d_logits")
+        self._point(router, d_logits="to_logits", d_weight="to_router_weight", d_bias="to_router_bias")
+        call.x_stride, call.y_stride = (tensors[name].stride(0) if name in tensors else 0 for name in ("x", "d_y"))
+        call.plan_size = tensors["plan"].numel() if "plan" in tensors else 0
+        if "expert_ids" in tensors:
+            call.ids_are_int64 = tensors["expert_ids"].dtype is torch.int64
+            call.weights_are_float32 = tensors["weights"].dtype is torch.float32
+        for projection, side in (call.first, "_in"), (call.second, "_out"):
+            if projection.runs:
+                self._bind_projection(projection, tensors, side)
+        self._words = array("q", bytes(call))
+        self._workspace, self._stream = self._word(call, "workspace"), self._word(call, "stream")
 
-    def run(self, struct: Any) -> None:
-        """The caller keeps alive the tensors that ``struct`` points to."""
+    def run(self, addresses: list[int]) -> None:
+        """The caller keeps the tensors alive."""
         # Floats, so that torch's deterministic mode fills it with NaN and a stray read shows.
         workspace = torch.empty(self.workspace_bytes // 2, dtype=torch.bfloat16, device=self.device)
-        struct.workspace, struct.stream = workspace.data_ptr(), torch._C._cuda_getCurrentRawStream(self.device)
-        if failure := self.entry(struct):
+        words = self._words[:]
+        for word, place in self._pointers:
+            words[word] = addresses[place]
+        words[self._workspace] = workspace.data_ptr()
+        words[self._stream] = torch._C._cuda_getCurrentRawStream(self.device)
+        if failure := self.entry(words.buffer_info()[0]):
             raise RuntimeError(f"moecore's kernels failed at {failure.decode()}. `moedoctor check` may name the cause.")
 
+    def _word(self, part: Any, field: str) -> int:
+        return (ctypes.addressof(part) - ctypes.addressof(self.struct) + getattr(type(part), field).offset) // 8
 
-call_for = functools.lru_cache(maxsize=1024)(Call)
+    def _point(self, part: Any, **names: str) -> None:
+        """Give each field the address of the named tensor, if there is one."""
+        self._pointers += [
+            (self._word(part, field), self._places[name]) for field, name in names.items() if name in self._places
+        ]
+
+    def _matrices(self, part: Any, name: str, strides: tuple[int, ...]) -> None:
+        self._point(part, data=name)
+        part.expert_stride, part.row_stride, part.column_stride = strides
+
+    def _bind_projection(self, part: Any, tensors: Tensors, side: str) -> None:
+        w, shared = (("cast_" if "cast_" + name in tensors else "") + name for name in ("w" + side, "shared" + side))
+        if part.format:
+            _, rows, row_bytes = tensors[w].shape
+            self._matrices(part.matrix, w, (rows * row_bytes // 2, row_bytes // 2, 1))
+        else:
+            self._matrices(part.matrix, w, _strides_of(tensors[w]))
+        for plane, name in (part.scales, "scales" + side), (part.extra, "extra" + side):
+            if name in tensors:
+                _, words, plane.stride = tensors[name].shape
+                plane.expert_stride = words * plane.stride
+                self._point(plane, words=name)
+        if self.sizes.shared_experts:
+            apart = tensors[shared].numel() // self.sizes.shared_experts if side == "_in" else self.sizes.intermediate
+            self._matrices(part.shared, shared, (apart, tensors[shared].shape[1], 1))
+            self._matrices(part.d_shared, "to_shared" + side, (apart, tensors[shared].shape[1], 1))
+        if part.rank:
+            a, b = "lora_a" + side, "lora_b" + side
+            for factor, name, rows, columns in (
+                (part.lora_a, a, part.rank, tensors[a].shape[2]),
+                (part.lora_b, b, tensors[b].shape[1], part.rank),
+            ):
+                lines = (columns, 1) if part.matrix.column_stride == 1 else (1, rows)
+                self.factor_strides[name] = (rows * columns, *lines)
+                self._matrices(factor, "cast_" + name, self.factor_strides[name])
+        self._point(part, bias="b" + side, low="low" + side, d_bias="to_b" + side)
+        self._point(part, d_lora_a="to_lora_a" + side, d_lora_b="to_lora_b" + side)
+        if (gradient := tensors.get("to_w" + side)) is not None:
+            self._matrices(part.d_matrix, "to_w" + side, _strides_of(gradient))
+            part.d_is_float32 = gradient.dtype is torch.float32
+
+
+def _strides_of(matrices: Tensor) -> tuple[int, int, int]:
+    outer, row, column = matrices.stride()
+    return outer if matrices.shape[0] > 1 else matrices.numel(), row, column
 
 
 def _copy_fields(struct: Any, values: NamedTuple, skipped: tuple[str, ...]) -> None:

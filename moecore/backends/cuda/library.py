@@ -32,7 +32,7 @@ class Library:
         call_pointer = ctypes.POINTER(self.call_type)
         self.forward, self.backward = native.moecore_forward, native.moecore_backward
         for entry in (self.forward, self.backward):
-            entry.argtypes, entry.restype = [call_pointer], ctypes.c_char_p
+            entry.argtypes, entry.restype = [ctypes.c_void_p], ctypes.c_char_p
         self.workspace_bytes = native.moecore_workspace_bytes
         self.workspace_bytes.argtypes, self.workspace_bytes.restype = [call_pointer, ctypes.c_int], ctypes.c_int64
 

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from moecore.backends.cuda import accumulation, passes
-from moecore.backends.cuda.call import RouterSettings, Settings
-from moecore.backends.cuda.passes import Tensors
+from moecore.backends.cuda import accumulation, passes, shapes
+from moecore.backends.cuda.shapes import RouterSettings, Settings, Tensors
 
 _library = torch.library.Library("moecore", "FRAGMENT")
 _SETTINGS = ", ".join(
@@ -45,7 +44,7 @@ def run(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensor
         results = _Experts.apply(tuple(operands), settings, router, *operands.values())
     else:
         return passes.forward(operands, settings, router, keeps)
-    return {name: results[place] for place, name in enumerate(_output_names(operands, router))}
+    return dict(zip(_output_names(operands, router), results, strict=False))
 
 
 def _output_names(operands: Tensors, router: RouterSettings) -> list[str]:
@@ -69,7 +68,7 @@ def _forward(tensors: list[Tensor], names: str, keeps: bool, *fields: Any) -> li
 
 def _new_results(tensors: list[Tensor], names: str, keeps: bool, *fields: Any) -> list[Tensor]:
     operands, settings, router = _unflatten(tensors, names, fields)
-    return list(passes.new_results(operands, passes.sizes_of(operands, settings, router), router, keeps).values())
+    return list(shapes.allocate(shapes.results_of(operands, settings, router, keeps), tensors[0]).values())
 
 
 def _backward(tensors: list[Tensor], names: str, wanted: str, *fields: Any) -> list[Tensor]:
@@ -78,13 +77,14 @@ def _backward(tensors: list[Tensor], names: str, wanted: str, *fields: Any) -> l
 
 
 def _new_gradients(tensors: list[Tensor], names: str, wanted: str, *fields: Any) -> list[Tensor]:
-    return list(passes.new_gradients(_unflatten(tensors, names, fields)[0], wanted.split()).values())
+    gradients = shapes.gradients_of(_unflatten(tensors, names, fields)[0], wanted.split())
+    return list(shapes.allocate(gradients, tensors[0]).values())
 
 
 def _flops(tensors: list[Tensor], names: str, wanted: bool | str, *fields: Any, **_: Any) -> int:
     """Each matrix has a product, and in the backward pass another for its own gradient."""
     named, settings, router = _unflatten(tensors, names, fields)
-    sizes = passes.sizes_of(named, settings, router)
+    sizes = shapes.sizes_of(named, settings, router)
     inner, routed = sizes.hidden * sizes.intermediate, sizes.tokens * sizes.top_k
     products = {"w_in": routed * inner * (1 + settings.gated), "w_out": routed * inner}
     for name, tensor in named.items():
@@ -149,11 +149,11 @@ def _differentiate(
         written = dict(zip(wanted, found, strict=True))
     else:
         by_name = {name: node for name, (node, _) in zip(operand_names, nodes, strict=False) if name in wanted}
-        sums = accumulation.find_sums(by_name, passes.like(tensors).dtype)
-        written = passes.backward(dict(tensors), wanted, settings, router, sums)
+        sums = accumulation.find_sums(by_name, shapes.like(tensors).dtype)
+        written = passes.backward(tensors, wanted, settings, router, sums)
         gradients = {name: accumulation.after_adding(by_name[name].variable, total) for name, total in sums.items()}
     for name, gradient in written.items():
-        gradients[name] = passes.in_shape(name, gradient, tensors[name])
+        gradients[name] = shapes.in_shape(name, gradient, tensors[name])
     return [gradients.get(name) for name in operand_names]
 
 
@@ -176,7 +176,7 @@ class _Experts(torch.autograd.Function):
 
 def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     operands, settings, router = _unflatten(inputs[0], inputs[1], inputs[3:])
-    names = passes.result_names(operands, passes.sizes_of(operands, settings, router), router, inputs[2])
+    names = shapes.results_of(operands, settings, router, inputs[2])
     ctx.mark_non_differentiable(*output[len(_output_names(operands, router)) :])
     _save(ctx, operands, dict(zip(names, output, strict=True)), settings, router)
     ctx.needed = [tensor.requires_grad for tensor in operands.values()]

@@ -7,12 +7,26 @@ import warnings
 import torch
 from torch import Tensor
 
-from moecore.backends.cuda.call import MAX_ELEMENTS
+from moecore.backends.cuda.shapes import FACTORS, MATRICES, Tensors, like
 
+MAX_ELEMENTS = 2**35
 ALIGNMENT = 16  # bytes: the kernels move eight elements at a time
 
 
-def as_rows(tensor: Tensor) -> Tensor:
+def fit(tensors: Tensors) -> Tensors:
+    """The same, with a copy of each that the kernels cannot read in place. What is to be cast may lie in any way."""
+    dtype, fitted = like(tensors).dtype, {}
+    for name, tensor in tensors.items():
+        if name in FACTORS or (name in MATRICES and tensor.is_floating_point() and tensor.dtype is not dtype):
+            fitted[name] = tensor
+        elif name.removeprefix("cast_") in ("w_in", "w_out") and tensor.is_floating_point():
+            fitted[name] = _as_matrices(tensor)
+        else:
+            fitted[name] = _as_rows(tensor) if name in ("x", "d_y") else _as_dense(tensor)
+    return fitted
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
     """The same matrix with aligned rows of adjacent elements."""
     stride, step = tensor.stride()
     if step == 1 and stride % 8 == 0 and stride * tensor.shape[0] < MAX_ELEMENTS and tensor.data_ptr() % ALIGNMENT == 0:
@@ -20,13 +34,13 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def as_dense(tensor: Tensor) -> Tensor:
+def _as_dense(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def as_matrices(weight: Tensor) -> Tensor:
+def _as_matrices(weight: Tensor) -> Tensor:
     """The same stack of matrices, whose rows or columns are aligned and adjacent."""
     outer, across, along = weight.stride()
     if across == 1:
@@ -42,9 +56,3 @@ def as_matrices(weight: Tensor) -> Tensor:
         stacklevel=1,
     )
     return weight.clone(memory_format=torch.contiguous_format)
-
-
-def describe_matrices(weight: Tensor) -> tuple[int, int, int, int]:
-    """As MoecoreMatrices in csrc/api.h."""
-    outer, row, column = weight.stride()
-    return weight.data_ptr(), outer if weight.shape[0] > 1 else weight.numel(), row, column

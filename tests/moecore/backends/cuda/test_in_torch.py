@@ -10,7 +10,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from moecore.backends.cuda import ops
-from moecore.backends.cuda.call import RouterSettings, Settings
+from moecore.backends.cuda.shapes import RouterSettings, Settings
 from tests.moecore.backends.cuda import cases
 from tests.moecore.backends.cuda.cases import Case, assert_accurate, assert_same, on_kernels, poisoned, results
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import moecore
-from moecore.backends.cuda import call, library
+from moecore.backends.cuda import call, library, shapes
 from moedoctor import store
 
 
 def new_call(*sizes, keeps=True):
-    swiglu = call.Settings(1, True, False, 1.0, float("inf"), 0.0, False, "", 1.0, "", 1.0)
-    return call.Call(False, keeps, 0, torch.bfloat16, call.Sizes(*sizes, 0, 0, 0), swiglu, call.RouterSettings())
+    swiglu = shapes.Settings(1, True, False, 1.0, float("inf"), 0.0, False, "", 1.0, "", 1.0)
+    return call.Call(False, keeps, 0, torch.bfloat16, shapes.Sizes(*sizes, 0, 0, 0), swiglu, shapes.RouterSettings())
 
 
 @pytest.fixture(autouse=True)
