@@ -71,6 +71,7 @@ class Build:
             cuda_include=str(plan.cuda_home / "include") if plan.cuda_home else "",
             targets=[arch.removeprefix("sm_") for arch in plan.targets.for_nvcc],
             nvcc_archs=[int(arch.removeprefix("sm_").rstrip("af")) for arch in plan.nvcc_archs],
+            only_targets=plan.targets.are_asked,
             nvcc_flags=_VISIBLE_KERNELS if (self._records / "visible-kernels").exists() else [],
             launcher=compiler_cache(),
         )

@@ -63,11 +63,13 @@ def lacking(entries: list[Entry], settings: Settings) -> list[str]:
     return [target for target in settings.targets if not any(_serves(code, target) for code in native)]
 
 
-def flags(targets: list[str]) -> list[str]:
-    """Machine code for each target, and PTX for the newest that later GPUs can run."""
-    portable = [target for target in targets if target.isdecimal()][-1:]
-    codes = [*((each, "sm") for each in targets), *((each, "compute") for each in portable)]
-    return [f"-gencode=arch=compute_{target},code={kind}_{target}" for target, kind in codes]
+def with_targets(entries: list[Entry], added: list[str], settings: Settings) -> list[Entry]:
+    """Add machine code for these targets, and PTX for the newest of them that later GPUs can run."""
+    if added and settings.only_targets:
+        entries = [each for each in entries if any(_serves(code, t) for code in each.native for t in settings.targets)]
+    portable = [target for target in added if target.isdecimal()][-1:]
+    codes = [*((each, "sm") for each in added), *((each, "compute") for each in portable)]
+    return [*entries, *(Entry((f"-gencode=arch=compute_{target},code={kind}_{target}",)) for target, kind in codes)]
 
 
 def _serves(code: str, target: str) -> bool:

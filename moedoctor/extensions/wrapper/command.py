@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from moedoctor.extensions.wrapper import architectures
+from moedoctor.extensions.wrapper.architectures import Entry
 from moedoctor.extensions.wrapper.records import SETTINGS_VARIABLE, Record, Settings
 from moedoctor.extensions.wrapper.renames import rename
 from moedoctor.extensions.wrapper.repairs import MISSING_HEADER, moved_header, repair
@@ -66,17 +67,18 @@ class _Command:
         self.is_probe = bool(_PROBE.search(f"{os.getcwd()} {self.source} {self.output}"))
 
     def run(self) -> subprocess.CompletedProcess[bytes]:
-        added = self._fit_architectures() if self.is_nvcc and self.settings.repairs else []
-        done, refusal = self._run_repairing(architectures.flags(added)), ""
+        listed, added = self._take_architectures() if self.is_nvcc and self.settings.repairs else ([], [])
+        done, refusal = self._run_repairing(architectures.with_targets(listed, added, self.settings)), ""
         names = ", ".join(f"sm_{target}" for target in added)
-        if done.returncode and added and architectures.split(self.arguments)[1]:
+        if done.returncode and added and listed:
             # The source may be written for the GPUs that it lists. The audit then says what is missing, and why.
-            as_listed = self._run_repairing([])
+            as_listed = self._run_repairing(listed)
             if not as_listed.returncode:
                 error = next(iter(re.findall(r"(?m)^.*\berror\b.*", _errors(done))), "it does not compile")
                 done, added, refusal = as_listed, [], f"{names}: {error[:300]}"
         if added:
-            self.repairs.append(["architecture", f"Added {names}, which the project's list of architectures lacks"])
+            summary = f"Compiled for {names}, which the project's list of architectures lacks"
+            self.repairs.append(["architecture", summary])
         if not done.returncode and not self.is_probe:
             output = os.path.abspath(self.output or os.path.splitext(os.path.basename(self.source))[0] + ".o")
             source = os.path.abspath(self.source or output)
@@ -91,19 +93,20 @@ class _Command:
         errors = _errors(self._start([*kept, "-M", "-o", os.devnull]))
         return bool(MISSING_HEADER.search(errors)) and not any(moved_header(kept, errors, self.settings))
 
-    def _fit_architectures(self) -> list[str]:
-        """Drop from the arguments what nvcc does not know, and return the targets that must be added."""
+    def _take_architectures(self) -> tuple[list[Entry], list[str]]:
+        """Take the list out of the arguments. Return what nvcc knows of it, and the targets that it lacks."""
         others, entries = architectures.split(self.arguments)
         kept, unknown = architectures.without_unknown(entries, self.settings)
-        self.arguments = [*others, *(word for entry in kept for word in entry.words), *self.settings.nvcc_flags]
+        self.arguments = [*others, *self.settings.nvcc_flags]
         if unknown:
             names = ", ".join(f"sm_{number}" for number in unknown)
             self.repairs.append(["architecture", f"Left out {names}, which this nvcc cannot compile for"])
         makes_gpu_code = self.source.endswith(".cu") or bool({"cu", "-dlink", "--device-link"} & set(others))
         is_for_one = any(map(_FOR_ONE_ARCHITECTURE.fullmatch, others))
-        return architectures.lacking(kept, self.settings) if makes_gpu_code and not is_for_one else []
+        return kept, architectures.lacking(kept, self.settings) if makes_gpu_code and not is_for_one else []
 
-    def _run_repairing(self, more: list[str]) -> subprocess.CompletedProcess[bytes]:
+    def _run_repairing(self, entries: list[Entry]) -> subprocess.CompletedProcess[bytes]:
+        more = [word for entry in entries for word in entry.words]
         for _ in range(_MOST_ATTEMPTS):
             started, done = time.time(), self._start([*self.arguments, *more])
             if not done.returncode or self.is_probe or not self.settings.repairs:

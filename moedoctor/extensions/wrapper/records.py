@@ -27,6 +27,8 @@ class Settings:
     targets: list[str] = field(default_factory=list)
     """As in "80" and "90a"."""
     nvcc_archs: list[int] = field(default_factory=list)
+    only_targets: bool = False
+    """Whether the user has named the targets, so that code for other GPUs would only take time."""
     nvcc_flags: list[str] = field(default_factory=list)
     """To add to every command of nvcc."""
     launcher: str | None = None

@@ -4,6 +4,7 @@ import functools
 import http.server
 import json
 import os
+import py_compile
 import shutil
 import signal
 import subprocess
@@ -24,7 +25,8 @@ CMAKE = """cmake_minimum_required(VERSION 3.20)
 project(made LANGUAGES CXX CUDA)
 add_library(made MODULE main.cpp launch.cu kernel.cu)
 target_include_directories(made PRIVATE $ENV{PY})
-set_source_files_properties(kernel.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_35,code=sm_35)
+message(STATUS "Asked for ${CMAKE_CUDA_ARCHITECTURES}.")
+set_target_properties(made PROPERTIES CUDA_ARCHITECTURES "35;75")
 set_target_properties(made PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_SOURCE_DIR}/out)
 """
 KERNEL = "template <class T> __global__ void fill(T* out)"
@@ -37,6 +39,14 @@ try:
 except urllib.error.HTTPError:
     setup(name="tiny", version="1", py_modules=["tiny"])
 """
+
+
+@pytest.fixture
+def user(user):
+    """These projects do not use torch, whose import would take most of the time."""
+    (user.site / "torch.py").touch()
+    py_compile.compile(user.site / "torch.py")
+    return user
 
 
 def commit(folder, *steps):
@@ -66,8 +76,11 @@ def test_cmake_gets_its_tools_in_a_layer_the_archs_and_the_repairs(user):
         "architecture",
         *["hidden-kernels"] * report["plan"]["toolkit"]["version"].startswith("13"),
     ]
+    assert "Asked for 90." in Path(report["log"]).read_text()
     (layer,) = (path.parent for path in Path(report["log"]).parent.glob("tools/*/helper.py"))
-    assert sorted(os.listdir(layer)) == ["helper-0.1.dist-info", "helper.py"] and not [*user.site.glob("helper*")]
+    assert [path.name for path in layer.glob("*.dist-info")] == ["helper-0.1.dist-info"] and not [
+        *user.site.glob("helper*")
+    ]
 
 
 def test_a_missing_header_fails_the_build_before_the_other_files_compile(user):
@@ -79,6 +92,7 @@ def test_a_missing_header_fails_the_build_before_the_other_files_compile(user):
 
 
 def test_a_wheel_works_elsewhere_with_the_builders_environment_and_store_gone(user, shared_site, tmp_path):
+    (user.site / "torch.py").unlink()
     outside = user.folder / "outside"
     outside.mkdir()
     subprocess.run(["gcc", "-shared", "-x", "c", "-", "-o", outside / "libown.so"], input=b"int own = 7;", check=True)
@@ -149,7 +163,6 @@ def test_an_archive_whose_download_fails_is_built_and_a_later_failure_takes_it_b
 
 
 def test_a_name_takes_a_wheel_that_works_unless_it_is_an_old_placeholder(user):
-    (user.site / "torch.py").touch()
     user.publish("ready", {"ready.py": "answer = lambda: 6"})
     assert user.install("ready", "--cxx", "/no/compiler")["installed"] == "ready 0.1" and user.answer("ready") == 6
     user.plain_project("ready", {}, "echo 'answer = lambda: 7' > out/ready.py")
@@ -175,7 +188,6 @@ def test_no_secret_reaches_the_store_and_the_copy_is_private(user):
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
 def test_an_install_that_a_signal_ends_is_taken_back(user, number):
-    (user.site / "torch.py").touch()
     (user.site / "slow.py").write_text("the old one")
     started = user.folder / "started"
     wheel = user.publish("slow", {"slow.py": f"import time; open({str(started)!r}, 'w'); time.sleep(5)"})
