@@ -39,7 +39,7 @@ _MODULES = {
     "fmoe.gates": "fastmoe.gates",
     "fmoe.gates.utils": "fastmoe.gates",
     **{f"fmoe.gates.{kind}_gate": "fastmoe.gates" for kind in _GATES},
-    "fmoe.megatron.layers": None,
+    **dict.fromkeys(("fmoe.megatron.layers", "fmoe.fastermoe", "fmoe.fastermoe.config")),
 }
 # A name that a module has under another name, or from elsewhere.
 _SYNONYMS = {
@@ -47,6 +47,7 @@ _SYNONYMS = {
     "tutel.gates.cosine_top.Gate": "tutel.gates.CosineTopKGate",
     "tutel.experts.ffn.ExpertModule": "tutel.experts.FusedExpertsNetwork",
     "tutel.experts.llama_ffn.ExpertModule": "tutel.experts.LlamaFFNNetwork",
+    "fmoe.fastermoe.config.switch_from_env": "fastmoe.layers.switch_from_env",
     "fmoe.megatron.layers._megatron_init_method": "fastmoe.linear.normal_from_numpy_",
 }
 # What to use for each name that is left out. The longest match counts.

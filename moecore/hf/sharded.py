@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from moecore import packed
-
 
 @contextmanager
 def loading_sharded(mesh: Any, **options: Any) -> Iterator[None]:
@@ -22,12 +20,11 @@ def loading_sharded(mesh: Any, **options: Any) -> Iterator[None]:
 
     original, models = vars(PreTrainedModel)["_load_pretrained_model"], []
 
-    def load(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
         models.append(model)
-        quantised = any(packed.layouts(module) for module in model.modules())
-        if not quantised:
+        if load_config.hf_quantizer is None:
             shard_experts(model, mesh, **options)
-        return original.__func__(model, *args, **kwargs)
+        return original.__func__(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 
     PreTrainedModel._load_pretrained_model = staticmethod(load)
     try:

@@ -1,7 +1,7 @@
 """Makes torch's own training tools right on experts that are spread over ranks, or makes them refuse.
 
 Programs and frameworks call these tools by torch's names, and on such experts they would lose data without a word.
-torch has public hooks for DDP and optimizers. The rest has none, so four of its functions are wrapped, from the moment
+torch has public hooks for DDP and optimizers. The rest has none, so a few of its functions are wrapped, from the moment
 that the first layer is spread. Each wrapper leaves other models to torch.
 """
 
@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from moecore.parallel import gradients
 from moecore.parallel.experts import Sharding
-from moecore.parallel.ownership import plain_parameters
+from moecore.parallel.ownership import plain_parameters, spread_tensors
 from moecore.parallel.training import names_for_ddp_to_ignore
 
 
@@ -47,6 +47,9 @@ def _leave_experts_out_of_ddp(parent: Any, name: str, model: nn.Module | None) -
     """DDP takes in its model before it broadcasts the first rank's parameters."""
     if not (isinstance(parent, DistributedDataParallel) and name == "module" and model is not None):
         return
+    ranks = set(dist.get_process_group_ranks(parent.process_group))
+    if all(type(each) is not DTensor and len(ranks & set(over)) == 1 for each, over in spread_tensors(model).items()):
+        return  # Any plain experts are replicas of each other here, which DDP rightly averages.
     names = names_for_ddp_to_ignore(model, parent.process_group, parent.parameters_to_ignore)
     if names != parent.parameters_to_ignore:
         rest = [parameter for key, parameter in model.named_parameters() if key not in names]

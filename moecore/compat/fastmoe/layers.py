@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,10 @@ from moecore.compat.fastmoe.gates import NaiveGate
 
 Expert = Callable[[int], nn.Module]  # d_model -> a module that takes rows and their count
 fmoe_faster_schedule = False  # Copies of FastMoE's forward pass read this.
+
+
+def switch_from_env(key: str, default: bool = False) -> bool:
+    return os.environ[key] in ("1", "ON") if key in os.environ else default
 
 
 def mark_module_parallel_comm(module: nn.Module, comm: str) -> None:

@@ -1,6 +1,7 @@
 """One, two and four ranks on one card, over NCCL and gloo. The same checks run on the CPU, which keeps them working."""
 
 import copy
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -131,6 +132,24 @@ def captured(device, how):
 @pytest.mark.parametrize("how", ["graph", "compile"])
 def test_the_peer_transport_is_captured_forward_and_backward(on_device, how):
     on_device(captured, how)
+
+
+def lose_a_peer():
+    _, sharded = build("cuda", torch.bfloat16, balance_loss=0, **PEER)
+    if dist.get_rank() == 1:
+        time.sleep(600)
+    sharded(torch.zeros(8, H, device="cuda", dtype=torch.bfloat16)).cpu()
+
+
+@pytest.mark.gpu
+def test_a_lost_peer_ends_the_others():
+    ranks = Ranks(2, timeout=10)
+    try:
+        ranks.send(lose_a_peer)
+        assert ranks.pipes[0].poll(90), "the survivor still waits"
+        assert "CUDA" in ranks.pipes[0].recv()[0]
+    finally:
+        ranks.stop()
 
 
 def trains(device, option):

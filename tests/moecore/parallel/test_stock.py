@@ -83,13 +83,24 @@ def stock_ddp_and_clipping(kind):
         expected = nn.utils.get_total_norm(parts)
         assert_same(nn.utils.clip_grad_norm_(wrapped.parameters(), 0.1), expected)
         assert same_on_all_ranks(wrapped.module[0].weight.grad)
-    with pytest.raises(ValueError, match="would drift apart"):
-        DistributedDataParallel(model, process_group=groups_of(1))
 
 
 @pytest.mark.parametrize("kind", COMPAT)
 def test_stock_ddp_and_clipping_keep_each_ranks_experts(on_ranks, kind):
     on_ranks(2, stock_ddp_and_clipping, kind)
+
+
+def with_replicas():
+    model = tutel_layer({"type": "ffn"}, 2, groups_of(2))
+    with pytest.raises(ValueError, match="would drift apart"):
+        DistributedDataParallel(model)
+    replicas = mesh_of("replica=2 expert=2").get_group("replica")
+    (wrapped := DistributedDataParallel(model, process_group=replicas))(own_batch()).sum().backward()
+    assert torch.equal(*gathered(wrapped.module.experts.batched_fc1_w.grad, replicas))
+
+
+def test_stock_ddp_averages_plain_experts_only_over_their_replicas(on_ranks):
+    on_ranks(4, with_replicas)
 
 
 def overflows_on_one_rank(kind, scaler_type, options):

@@ -103,3 +103,19 @@ def loads_and_saves(kind, folder):
 @pytest.mark.parametrize(("kind", "held"), [("olmoe", [{3}, {2}]), ("gpt_oss", [{2}, {2}])])
 def test_each_rank_loads_only_its_own_experts_and_the_model_exports_whole(on_ranks, kind, held, tmp_path):
     assert on_ranks(2, loads_and_saves, kind, tmp_path) == held
+
+
+def loads_quantised(folder):
+    from transformers import AutoModelForCausalLM
+
+    plain, text = moecore.quantize_experts(build("olmoe"), "fp8"), texts()[dist.get_rank()]
+    plain.save_pretrained(folder)
+    dist.barrier()
+    with moecore.hf.loading_sharded(mesh_of("expert=2")):
+        model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="moecore")
+    assert_close(model(text).logits, plain(text).logits)
+    return len(model.model.layers[0].mlp.experts.down_proj.to_local())
+
+
+def test_a_quantised_checkpoint_is_sharded_too(on_ranks, tmp_path):
+    assert on_ranks(2, loads_quantised, tmp_path) == [3, 2]
