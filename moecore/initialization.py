@@ -51,11 +51,10 @@ class SelfInitializing(nn.Module):
     def _initialize(self) -> None:
         """The values follow the global seed but use up none of its numbers, which a later initialiser counts on."""
         device = next(iter(self._own_tensors())).device
-        on_cpu = device.type == "cpu"
         seed = hash((torch.initial_seed(), next(_draws))) % 2**63
-        with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
+        gpus = [device] if device.type == "cuda" else []
+        with torch.random.fork_rng(gpus, device_type="cuda"):
             torch.default_generator.manual_seed(seed)
-            if not on_cpu:
-                state = torch.Generator(device).manual_seed(seed).get_state()
-                torch.get_device_module(device).set_rng_state(state, device)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu.index].manual_seed(seed)
             self.reset_parameters()

@@ -105,7 +105,7 @@ class _Total(torch.autograd.Function):
 
 
 def _enter_call(
-    loss: Tensor, handle: Tensor, training: bool, has_graph: bool, after: list[Tensor]
+    loss: Tensor, handle: Tensor, training: bool, has_graph: bool, after: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Returns a ticket with the ledger's and the period's numbers, which the backward pass reads, and a zero."""
     ledger, loss = LEDGERS[int(handle)], loss.clone()  # The compiled code reuses the buffer.
@@ -133,7 +133,9 @@ def _saved_tensors_are_hooked() -> bool:
         return True
 
 
-def _owed_gradient(ticket: Tensor, loss: Tensor, training: bool, router_trains: bool, after: list[Tensor]) -> Tensor:
+def _owed_gradient(
+    ticket: Tensor, loss: Tensor, training: bool, router_trains: bool, after: Sequence[Tensor]
+) -> Tensor:
     number, serial = ticket.tolist()
     ledger = LEDGERS.get(number)
     gradient = None if ledger is None else ledger.owed(serial, training, router_trains, loss)
@@ -141,7 +143,12 @@ def _owed_gradient(ticket: Tensor, loss: Tensor, training: bool, router_trains: 
 
 
 def _collect_losses(
-    handles: list[Tensor], modes: list[bool], expected: bool, like: Tensor, with_grad: bool, after: list[Tensor]
+    handles: Sequence[Tensor],
+    modes: Sequence[bool],
+    expected: bool,
+    like: Tensor,
+    with_grad: bool,
+    after: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor]:
     numbers = tuple(int(handle) for handle in handles)
     accounts = [total.Account(LEDGERS[number], mode) for number, mode in zip(numbers, modes, strict=True)]
@@ -155,7 +162,7 @@ def _collect_losses(
     return collection.value.to(like), receipt
 
 
-def _pay_gradient(receipt: Tensor, gradient: Tensor, after: list[Tensor]) -> Tensor:
+def _pay_gradient(receipt: Tensor, gradient: Tensor, after: Sequence[Tensor]) -> Tensor:
     total.pay(_collected.get(int(receipt), []), gradient.clone())
     return torch.zeros_like(gradient)
 
@@ -168,13 +175,29 @@ _library = torch.library.Library("moecore", "FRAGMENT")
 _operators = torch.ops.moecore
 
 
-for _function, _fake in (
-    (_enter_call, lambda loss, *_: (_numbers(2), torch.empty_like(loss))),
-    (_owed_gradient, lambda ticket, loss, *_: torch.empty_like(loss)),
-    (_collect_losses, lambda handles, modes, expected, like, *_: (torch.empty_like(like), _numbers())),
-    (_pay_gradient, lambda receipt, gradient, _: torch.empty_like(gradient)),
+for _function, _schema, _fake in (
+    (
+        _enter_call,
+        "(Tensor loss, Tensor handle, bool training, bool has_graph, Tensor[] after) -> (Tensor, Tensor)",
+        lambda loss, *_: (_numbers(2), torch.empty_like(loss)),
+    ),
+    (
+        _owed_gradient,
+        "(Tensor ticket, Tensor loss, bool training, bool router_trains, Tensor[] after) -> Tensor",
+        lambda ticket, loss, *_: torch.empty_like(loss),
+    ),
+    (
+        _collect_losses,
+        "(Tensor[] handles, bool[] modes, bool expected, Tensor like, bool grad, Tensor[] after) -> (Tensor, Tensor)",
+        lambda handles, modes, expected, like, *_: (torch.empty_like(like), _numbers()),
+    ),
+    (
+        _pay_gradient,
+        "(Tensor receipt, Tensor gradient, Tensor[] after) -> Tensor",
+        lambda receipt, gradient, _: torch.empty_like(gradient),
+    ),
 ):
     _name = _function.__name__.lstrip("_")
-    _library.define(_name + torch.library.infer_schema(_function, mutates_args=()), tags=PYTHON_OPERATOR)
+    _library.define(_name + _schema, tags=PYTHON_OPERATOR)
     _library.impl(_name, _function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"moecore::{_name}", _fake, lib=_library)
