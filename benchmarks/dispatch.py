@@ -63,7 +63,7 @@ def report(shape: shapes.Shape, device: str, rounds: int) -> None:
     layers = {"plain": moecore.MoE(*shape[1:5], backend=backend, **like)}
     mesh = DeviceMesh.from_group(dist.group.WORLD, device)
     for name, options in (
-        ("DTensors alone", {}),
+        ("sharded, no dispatch", {}),
         ("dispatch", {"force_dispatch": True}),
         ("dispatch, 2 chunks", {"force_dispatch": True, "chunks": 2}),
         *[("peer", {"force_dispatch": True, "transport": "peer", "max_tokens": shape.tokens})] * (device == "cuda"),
@@ -73,14 +73,14 @@ def report(shape: shapes.Shape, device: str, rounds: int) -> None:
     x.requires_grad_()
     with torch.no_grad():
         for name in AIMS.keys() & layers.keys():
-            torch.testing.assert_close(layers[name](x), layers["DTensors alone"](x))
+            torch.testing.assert_close(layers[name](x), layers["sharded, no dispatch"](x))
 
     forward = milliseconds({name: partial(infer, layer, x) for name, layer in layers.items()}, device, rounds)
     both = milliseconds({name: partial(train, layer, x, dy) for name, layer in layers.items()}, device, rounds)
-    click.echo(f"{'ms':<20}{'forward':>18}{'forward+backward':>18}")
+    click.echo(f"{'ms':<22}{'forward':>18}{'forward+backward':>18}")
     for name in layers:
         cells = (f"{times[name]:>10.3f}{times[name] / times['plain'] - 1:>+8.1%}" for times in (forward, both))
-        click.echo(f"{name:<20}{''.join(cells)}")
+        click.echo(f"{name:<22}{''.join(cells)}")
     for name in (name for name in AIMS if name in layers):
         for title, times, aim in zip(("forward", "forward+backward"), (forward, both), AIMS[name], strict=True):
             met = times[name] <= (1 + aim) * times["plain"]

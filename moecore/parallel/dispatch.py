@@ -82,7 +82,7 @@ class Dispatcher:
 
         # One message, in which the ids stay exact. They count from 1, so that a row of zeros has only empty slots.
         wide = accumulation_dtype(x.dtype)
-        slots = torch.cat(((expert_ids + 1).to(wide), weights.to(wide)), dim=1)
+        slots = torch.cat((expert_ids + 1, weights.to(wide)), dim=1)
         blocks_W11 = constant(self.blocks, x.device).view(-1, 1, 1)
         goes_WT = (expert_ids // self.block_size == blocks_W11).any(2)  # An empty slot's id is in no rank's block.
         routes, notes = self.transport.plan(goes_WT, top_k * self._ranks_per_block, chunks, note)
@@ -97,7 +97,7 @@ class Dispatcher:
         answers = []
         for route in routes:
             their_x, their_slots = arrivals.pop(0)
-            ids, their_weights = their_slots().split(top_k, dim=1)
+            ids, their_weights = their_slots().split_with_sizes((top_k, top_k), 1)
             local_ids = ids.int() - (self._first_expert + 1)
             answers.append(combine(route, experts(their_x(), local_ids, their_weights.contiguous())))
         return answers[0]() if len(answers) == 1 else torch.cat([answer() for answer in answers])

@@ -21,7 +21,8 @@ MAX_CHUNKS = 8
 
 class _Route(NamedTuple):
     group: dist.ProcessGroup
-    tokens: Tensor  # the token of each row that leaves, counted from 1, with room to spare
+    leaving: Tensor  # the token of each row that goes to another rank
+    staying: Tensor
     places: Tensor  # [T, M]: each token's rows, counted from 1, and 0 where it has fewer than M
     sent: list[int]  # how many rows go to each other rank
     received: list[int]
@@ -32,11 +33,12 @@ class _Route(NamedTuple):
         return self.places.shape[0]
 
     def dispatch(self, rows: Tensor) -> Arrival:
-        rows, going, coming = rows.contiguous(), sum(self.sent), sum(self.received)
+        rows, coming = rows.contiguous(), sum(self.received)
         arrived = rows.new_empty((coming + self.kept, rows.shape[1]))
-        outgoing = rows.index_select(0, self.tokens[1 : 1 + going])
-        work = dist.all_to_all_single(arrived[:coming], outgoing, self.received, self.sent, self.group, async_op=True)
-        torch.index_select(rows, 0, self.tokens[1 + going : 1 + going + self.kept], out=arrived[coming:])
+        incoming, own = arrived.split_with_sizes((coming, self.kept))
+        outgoing = rows.index_select(0, self.leaving)
+        work = dist.all_to_all_single(incoming, outgoing, self.received, self.sent, self.group, async_op=True)
+        torch.index_select(rows, 0, self.staying, out=own)
 
         def arrive() -> Tensor:
             work.wait()
@@ -62,6 +64,19 @@ class _Route(NamedTuple):
         return arrive
 
 
+def _start_reading(table: Tensor) -> Arrival:
+    """``table`` on the host, without waiting for the work that is queued after this call."""
+    if not table.is_cuda:
+        return table.cpu
+    copy, done = table.to("cpu", non_blocking=True), torch.cuda.current_stream(table.device).record_event()
+
+    def arrive() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return arrive
+
+
 class AllToAll:
     waits_for_host = True
 
@@ -74,10 +89,10 @@ class AllToAll:
         rest = constant((0,) * (MAX_CHUNKS - chunks) + (chunks, *note), goes_WT.device)
         table = rest.new_empty((2, size, chunks + len(rest)))
         torch.cat([*(part.sum(1, keepdim=True) for part in parts), rest.expand(size, -1)], dim=1, out=table[0])
-        counting = dist.all_to_all_single(table[1], table[0], group=self.group, async_op=True)
-        places = [self._places(part, most) for part in parts]
-        counting.wait()
-        sent, received = table.tolist()
+        dist.all_to_all_single(table[1], table[0], group=self.group)
+        on_host = _start_reading(table)
+        places = [self._places(part, most) for part in parts]  # The device does this while the host reads and replies.
+        sent, received = on_host().tolist()
 
         if more := max(row[MAX_CHUNKS] for row in received) - chunks:
             places += [self._places(goes_WT[:, :0], most)] * more
@@ -85,7 +100,8 @@ class AllToAll:
         for chunk, (tokens, places_TM) in enumerate(places):
             going, coming = [row[chunk] for row in sent], [row[chunk] for row in received]
             kept, going[rank], coming[rank] = going[rank], 0, 0
-            routes.append(_Route(self.group, tokens, places_TM, going, coming, kept))
+            leaving, staying = tokens[1 : 1 + sum(going) + kept].split_with_sizes((sum(going), kept))
+            routes.append(_Route(self.group, leaving, staying, places_TM, going, coming, kept))
         return routes, [tuple(row[MAX_CHUNKS + 1 :]) for row in received]
 
     def _places(self, goes_WT: Tensor, most: int) -> Sequence[Tensor]:
