@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,9 +17,11 @@ import moecore
 from moecore import reference
 from moecore.activations import ACTIVATIONS
 from moecore.functional import Backend
+from moecore.weights.quantized import FORMATS
 
 # The largest relative error allowed: by norm, and in any one row.
 TOLERANCES = {torch.float32: (1e-5, 1e-4), torch.bfloat16: (0.005, 0.05), torch.float16: (0.001, 0.01)}
+_LORA_SCALE = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,18 @@ class Case:
     biases: bool = False
     lopsided: bool = False  # empty slots, idle experts, and one expert that has every token
     gpt_oss_layout: bool = False  # transposed matrices, gate and up interleaved
+    format: str | None = None  # of quantised weights
+    rank: int = 0  # of an adapter on each projection
+    routed: bool = False  # the whole layer, with DeepSeek's router and a shared expert
 
 
 RAGGED = Case("ragged widths, biases, empty slots", 333, 200, 136, 7, 3, "geglu", biases=True, lopsided=True)
 UNGATED = Case("ungated relu, biases", 130, 128, 72, 5, 2, "relu", biases=True)
 TRANSPOSED = Case("transposed, interleaved", 200, 192, 128, 8, 2, biases=True, gpt_oss_layout=True)
-PORTABLE_CASES = (RAGGED, UNGATED, TRANSPOSED)
+QUANTIZED = tuple(Case(f"{format} weights", 70, 128, 192, 5, 2, biases=True, format=format) for format in FORMATS)
+ADAPTED = Case("an adapter", 90, 128, 64, 5, 2, rank=12)
+ROUTED = Case("router and shared expert", 150, 128, 64, routed=True)
+PORTABLE_CASES = (RAGGED, UNGATED, TRANSPOSED, *QUANTIZED, ADAPTED, ROUTED)
 # The kernels choose their family by shape, so the shapes span decoding to training.
 KERNEL_CASES = (
     Case("decode, 1 token", 1, gradients=False),
@@ -49,6 +58,10 @@ KERNEL_CASES = (
     Case("4096 tokens", 4096),
     Case("2500 tokens, inference", 2500, activation="relu2", gradients=False),
     Case("3000 tokens, ragged", 3000, 328, 264, 6, 2, "silu", biases=True, lopsided=True),
+    *(Case(f"{format} weights, 1 token", 1, gradients=False, format=format) for format in FORMATS),
+    *(Case(f"{format} weights, 3000 tokens", 3000, num_experts=4, top_k=2, format=format) for format in FORMATS),
+    Case("an adapter over mxfp4 weights", 600, format="mxfp4", rank=16),
+    Case("router and shared expert, 1 token", 1, gradients=False, routed=True),
     *PORTABLE_CASES,
 )
 
@@ -121,7 +134,8 @@ def _checks(
             continue
         yield {"started": name}
         errors = measure(case, backend, device, dtype)
-        norm_limit, row_limit = TOLERANCES[dtype]
+        # An adapter and a shared expert each add steps that round.
+        norm_limit, row_limit = (limit * (2 if case.rank or case.routed else 1) for limit in TOLERANCES[dtype])
         excesses = [
             f"{tensor} is off by {by_norm:.2g} by norm (limit {norm_limit:g}) "
             f"and {by_row:.2g} in its worst row (limit {row_limit:g})"
@@ -142,10 +156,32 @@ def _result(name: str, status: str, reason: str | None = None, mismatch: bool = 
 def measure(case: Case, backend: Backend, device: str, dtype: torch.dtype) -> dict[str, tuple[float, float]]:
     """The errors, by norm and in the worst row, of the output and of each gradient."""
     inputs = {name: tensor.to(device) for name, tensor in _draw_inputs(case, dtype).items()}
-    exact = {name: tensor.double() if tensor.is_floating_point() else tensor for name, tensor in inputs.items()}
-    actual = _evaluate(partial(moecore.experts, backend=backend), case, **inputs)
-    expected = _evaluate(reference.experts, case, **exact)
+    if case.routed:
+        actual, expected = _measure_layer(case, backend, inputs["x"], inputs["d_y"])
+    else:
+        exact = {name: tensor.double() if tensor.is_floating_point() else tensor for name, tensor in inputs.items()}
+        matrices = ("w_in", "w_out") if case.format else ()
+        frozen = {name: moecore.quantize(inputs.pop(name), str(case.format)) for name in matrices}
+        decoded = {name: frozen[name].dequantize(exact.pop(name).dtype) for name in matrices}
+        actual = _evaluate(partial(_with_adapters, backend=backend, **frozen), case, **inputs)
+        expected = _evaluate(partial(_with_merged_weights, **decoded), case, **exact)
     return {name: reference.relative_errors(actual[name], expected[name]) for name in expected}
+
+
+def _with_adapters(**arguments: Any) -> Tensor:
+    for side in "in", "out":
+        if f"lora_{side}.a" in arguments:
+            factors = arguments.pop(f"lora_{side}.a"), arguments.pop(f"lora_{side}.b")
+            arguments[f"lora_{side}"] = moecore.LoRA(*factors, _LORA_SCALE)
+    return moecore.experts(**arguments)
+
+
+def _with_merged_weights(**arguments: Any) -> Tensor:
+    for side in "in", "out":
+        if f"lora_{side}.a" in arguments:
+            change = arguments.pop(f"lora_{side}.b") @ arguments.pop(f"lora_{side}.a")
+            arguments[f"w_{side}"] = arguments[f"w_{side}"] + _LORA_SCALE * change
+    return reference.experts(**arguments)
 
 
 def _evaluate(
@@ -153,10 +189,31 @@ def _evaluate(
 ) -> dict[str, Tensor]:
     leaves = {name: tensor.detach().requires_grad_(case.gradients) for name, tensor in inputs.items()}
     y = experts(expert_ids=expert_ids, activation=case.activation, interleaved=case.gpt_oss_layout, **leaves)
-    if not case.gradients:
-        return {"the output": y}
-    gradients = torch.autograd.grad(y, list(leaves.values()), d_y)
+    return _with_gradients(y, d_y, leaves if case.gradients else {})
+
+
+def _with_gradients(y: Tensor, d_y: Tensor, leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+    gradients = torch.autograd.grad(y, list(leaves.values()), d_y.to(y.dtype)) if leaves else ()
     return {"the output": y} | {f"the gradient of {name}": grad for name, grad in zip(leaves, gradients, strict=True)}
+
+
+def _measure_layer(case: Case, backend: Backend, x: Tensor, d_y: Tensor) -> list[dict[str, Tensor]]:
+    """The results of a whole layer, and of its copy in float64 on the portable path."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        sizes = case.hidden, case.intermediate, case.num_experts, case.top_k
+        layer = moecore.MoE(
+            *sizes, shared_experts=1, backend=backend, score="sigmoid", groups=4, top_groups=2, scale=2.5
+        )
+    layer.to(x.device, x.dtype)
+    exact: Any = copy.deepcopy(layer).double()
+    exact.experts.backend = "torch"
+    results = []
+    for each, tokens in (layer, x.detach()), (exact, x.double()):
+        leaves = {"x": tokens.requires_grad_(), **dict(each.named_parameters())} if case.gradients else {}
+        with torch.set_grad_enabled(case.gradients):
+            results.append(_with_gradients(each(tokens), d_y, leaves))
+    return results
 
 
 def _draw_inputs(case: Case, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -191,4 +248,8 @@ def _draw_inputs(case: Case, dtype: torch.dtype) -> dict[str, Tensor]:
     if case.biases:
         inputs["b_in"] = draw(case.num_experts, width, scale=0.5)
         inputs["b_out"] = draw(case.num_experts, case.hidden, scale=0.5)
+    shapes = {"in": (width, case.hidden), "out": (case.hidden, case.intermediate)}
+    for side, (rows, columns) in shapes.items() if case.rank else ():
+        inputs[f"lora_{side}.a"] = draw(case.num_experts, case.rank, columns, scale=columns**-0.5)
+        inputs[f"lora_{side}.b"] = draw(case.num_experts, rows, case.rank, scale=case.rank**-0.5)
     return inputs
