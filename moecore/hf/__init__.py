@@ -8,6 +8,7 @@ from torch import nn
 
 from moecore.arguments import check_backend
 from moecore.functional import Backend
+from moecore.hf.blocks import offer_fused_routing
 from moecore.hf.forward import NAME, experts_forward
 from moecore.hf.loading import refuse_unreachable_models
 from moecore.hf.sharded import loading_sharded
@@ -46,6 +47,7 @@ def prepare_for_packing(model: nn.Module, format: str) -> None:
     if NAME not in ExpertsInterface():
         register()
     attach_quantizers(model, format)
+    offer_fused_routing(model, NAME)
 
 
 def _require_transformers() -> None:

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from moecore import packed
+from moecore.activations import Activation
 from moecore.functional import Backend, experts
+from moecore.hf.blocks import Deferred
 from moecore.hf.gates import activation_of
 from moecore.precision import autocast_dtype
-from moecore.weights import LoRA
+from moecore.weights import LoRA, Projection
 
 NAME = "moecore"
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -27,8 +29,8 @@ def matrix_names(module: Any) -> tuple[str, str]:
 def experts_forward(
     module: Any,
     hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
+    top_k_index: Tensor | Deferred,
+    top_k_weights: Any,
     *,
     backend: Backend,
     fp8_activations: bool = False,
@@ -50,20 +52,26 @@ def experts_forward(
         "lora_out": lora_out,
         "fp8_activations": fp8_activations or module.__dict__.get("fp8_activations", False),
     }
-    if (tally := module.__dict__.get("tally")) is not None:
-        tally.add(top_k_index.masked_fill(top_k_index >= w_in.shape[0], -1))
-    sharding = module.__dict__.get("sharding")
+    tally, sharding = module.__dict__.get("tally"), module.__dict__.get("sharding")
+    has_norm = module.__dict__.get("has_post_expert_norm", False)  # Older releases lack the flag.
     compute = experts if sharding is None else sharding.experts
 
     x, weights = hidden_states, top_k_weights
     like = w_in if isinstance(w_in, Tensor) else w_out if isinstance(w_out, Tensor) else b_in
     if like is not None and x.dtype != like.dtype and autocast_dtype(x) is None:
         x = x.to(like.dtype)  # as transformers' default does, for norms that are kept in float32
+    if isinstance(top_k_index, Deferred):
+        if backend != "torch" and isinstance(activation, Activation) and tally is sharding is None and not has_norm:
+            projections = Projection(w_in, b_in, lora_in), Projection(w_out, b_out, lora_out)
+            if (y := top_k_index.run(x, *projections, activation, interleaved, options["fp8_activations"])) is not None:
+                return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
+        top_k_index, weights = top_k_index.resolve()
+    if tally is not None:
+        tally.add(top_k_index.masked_fill(top_k_index >= w_in.shape[0], -1))
     if weights.dtype != x.dtype and weights.dtype != torch.float32:
         weights = weights.float()
 
-    # Older releases lack the flag, and getattr on a module is slow to find that out.
-    if "has_post_expert_norm" in module.__dict__ and module.has_post_expert_norm:
+    if has_norm:
         # The norm comes between an expert and its weight, so every slot goes through as a token of its own.
         x_SH = x.unsqueeze(1).expand(-1, top_k_index.shape[1], -1).flatten(0, 1)
         ids_S1 = top_k_index.reshape(-1, 1)

@@ -118,6 +118,11 @@ def _written_in(function: Any) -> str:
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 
+def is_transformers_own(function: Any) -> bool:
+    """Whether it is transformers' code, and depends on no enclosing function's variables."""
+    return _written_in(function).startswith("transformers.") and not function.__closure__
+
+
 @_decided_once
 def _function_of_class(cls: type, forward: Any) -> Function | None:
     if _written_in(forward) != cls.__module__ or forward.__qualname__ != f"{cls.__qualname__}.forward":
@@ -127,15 +132,15 @@ def _function_of_class(cls: type, forward: Any) -> Function | None:
 
 @_decided_once
 def _form_of(gate: Any) -> str | None:
-    if not _written_in(gate).startswith("transformers.") or gate.__closure__:
+    if not is_transformers_own(gate):
         return None
     # A new thread is outside the caller's inference mode, autocast, checkpointing and tracing.
     with ThreadPoolExecutor(1) as thread:
         return next((name for name, form in _FORMS.items() if thread.submit(_agrees, gate, form).result()), None)
 
 
-class _Settings:
-    """Stands in for the module. A gate that looks for anything else fails, even through getattr with a default."""
+class StandIn:
+    """Stands in for the module. Code that looks for anything else fails, even through getattr with a default."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         vars(self).update(values)
@@ -154,7 +159,7 @@ def _agrees(gate: Callable[[Any, Tensor], Tensor], form: Form) -> bool:
     for function, limit, alpha in trials:
         named = {name: value for name, value in ((form.limit, limit), (form.alpha, alpha)) if name is not None}
         act_fn = partial(activate, activation=_UNGATED[function], interleaved=False)
-        settings = _Settings({**named, "act_fn": act_fn} if form.uses_act_fn else named)
+        settings = StandIn({**named, "act_fn": act_fn} if form.uses_act_fn else named)
         fused = _fused(form, function if form.uses_act_fn else "silu", settings)
         assert fused is not None
         expected = activate(z, fused, form.interleaved)

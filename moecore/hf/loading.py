@@ -7,6 +7,7 @@ from typing import Any
 
 from moecore import packed
 from moecore.expert_bank import has_experts_interface
+from moecore.hf.blocks import offer_fused_routing
 from moecore.hf.forward import FLOAT_TYPES, NAME
 
 
@@ -79,6 +80,7 @@ def _check_reachable(model: Any) -> None:
     reason = _why_unreachable(model)
     if reason is not None:
         raise ValueError(f'{type(model).__name__} cannot use experts_implementation="{NAME}": {reason}')
+    offer_fused_routing(model, NAME)
 
 
 def _why_unreachable(model: Any) -> str | None:
