@@ -71,7 +71,10 @@ def test_the_old_libstdcxx_of_a_conda_environment(machine):
     machine.library(lib / "libtorch_global_deps.so", "", lib / "libc10.so", "-Wl,--disable-new-dtags,-rpath,$ORIGIN")
     report = machine.check("--module", "pkg")
     assert set(report.errors) == {"loader.libstdcxx-too-old"}
-    assert not machine.check("--module", "pkg", before=report.command(report.errors[0])).errors
+    assert "micromamba install" in report.command(report.errors[0])
+    status, result = machine.fix("--yes", "--module", "pkg")
+    assert status == 0 and result["applied"], result
+    assert machine.fix("--undo")[1]["undone"] and machine.check("--module", "pkg").errors == report.errors
 
 
 def test_debians_compiler_where_there_is_none(machine):
