@@ -204,7 +204,8 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
             own[0] = replace(own[0], evidence=(*own[0].evidence, hidden))
         # The import does without it, as without an optional back end for sox or FFmpeg.
         stopped_it = failure and attempt and (attempt.error or not loaded)
-        is_optional = sound and not stopped_it and lacks_only_foreign_libraries(binary, module.self_loaded)
+        has_a_core = any(each.links_torch or each.path in loaded for each in sound)
+        is_optional = has_a_core and not stopped_it and lacks_only_foreign_libraries(binary, module.self_loaded)
         for finding in own:
             if is_optional and finding.id == "loader.library-missing":
                 finding = replace(finding, severity="warning")

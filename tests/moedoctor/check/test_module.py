@@ -108,6 +108,7 @@ def test_the_abi_flag_that_a_new_build_would_repeat(machine, package):
     machine.extension("pkg/_C", "-D_GLIBCXX_USE_CXX11_ABI=0", **CHECK)
     build = machine.compiles("pkg/_C", "@flags.txt", **CHECK)
     machine.installed_from_source("pkg", files_of(machine, "pkg"), f"{machine.python} setup.py >flags.txt", build)
+    machine.write("source/pkg/ext.cpp", "#include <torch/extension.h>")
     setup = machine.write("source/pkg/setup.py", "import torch\nflags = ['-D_GLIBCXX_USE_CXX11_ABI=0']\nprint(*flags)")
     fix = machine.check("--quick", "--module", "pkg")["abi.cxx11-mismatch"]["fixes"][0]
     assert "source/pkg/setup.py:2" in fix["summary"]

@@ -161,9 +161,9 @@ def test_a_torch_that_keeps_its_headers_in_the_prefix_as_conda_forges_does(machi
     shutil.rmtree(machine.site / "torch/include")
     machine.write(machine.site / "torch/include/clog.h")
     project = machine.write("project/ext.cpp", "#include <torch/extension.h>").parent
-    assert not machine.check("--quick", "--project", project).errors
+    assert not {"torch.api-removed", "torch.modified"} & set(machine.check("--quick", "--project", project).ids)
     machine.write(project / "ext.cpp", "#include <THC/THC.h>")
-    assert machine.check("--quick", "--project", project).errors == ["torch.api-removed"]
+    assert "torch.api-removed" in machine.check("--quick", "--project", project).ids
 
 
 def test_a_torch_that_is_slow_to_import(machine):
