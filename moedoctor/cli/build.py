@@ -160,5 +160,5 @@ def command(
         sha256=build.sha256 if build else None,
         archs=build.archs if build else (),
         cached=result.cached,
-        wheel=result.wheel,
+        **({"wheel": result.wheel} if wheel_folder else {}),
     )

@@ -61,8 +61,15 @@ def probe_jit_cache(python: Python, loader: Loader, env: Mapping[str, str] = os.
     root = jit_root(python, env)
     locks = matching(root, "*/lock")
     held = set(_open_files()) if locks else set()
-    builds = (inspect_build(folder, matching(folder, "*.so", "*.o"), python, loader) for folder in matching(root, "*"))
+    builds = (inspect_build(folder, _jit_products(folder), python, loader) for folder in matching(root, "*"))
     return JitCache(root, tuple(filter(None, builds)), tuple(lock for lock in locks if str(real(lock)) not in held))
+
+
+def _jit_products(folder: Path) -> list[Path]:
+    """TORCH_EXTENSIONS_DIR may hold other things too. torch names a module after its folder, and builds with ninja."""
+    if os.path.isfile(folder / "build.ninja"):
+        return matching(folder, "*.so", "*.o")
+    return [path for path in matching(folder, "*.so") if path.stem.partition("_v")[0] == folder.name.partition("_v")[0]]
 
 
 def compiled_files(build: Path) -> list[Path]:

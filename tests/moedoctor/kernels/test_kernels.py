@@ -140,7 +140,7 @@ def test_an_undefined_symbol_fails_at_the_link(project):
     assert "undefined reference to `lost()'" in finding.evidence[0]
 
 
-@pytest.mark.parametrize("failing_write", range(4))
+@pytest.mark.parametrize("failing_write", range(3))
 def test_a_full_disk_while_publishing_leaves_the_earlier_build(project, first_build, monkeypatch, failing_write):
     earlier = project.build().build
     (project.csrc / "sm90/gemm.cu").unlink()
