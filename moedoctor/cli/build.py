@@ -34,7 +34,9 @@ class Display(Reporter):
 
     def note(self, label: str, text: str) -> None:
         self.close()
-        output.say((label.ljust(_LABEL_WIDTH), "bold"), text, hang=_LABEL_WIDTH, stderr=self._as_json)
+        # A path must survive being copied, even if it has spaces.
+        is_path = text.startswith("/")
+        output.say((label.ljust(_LABEL_WIDTH), "bold"), text, hang=_LABEL_WIDTH, wrap=not is_path, stderr=self._as_json)
 
     def working(self, activity: str) -> None:
         self._show(activity, f"{activity}...", 0, None)
