@@ -63,7 +63,7 @@ class SymmetricBuffer:
         with torch.cuda.device(out.device):
             error = _kernel(out.get_device())(*pointers, *sizes, _DTYPES.index(out.dtype), tag, out.dim() == 2)
         if error is not None:
-            raise RuntimeError(f"moecore's exchange through symmetric memory failed: {error.decode()}")
+            raise RuntimeError(f"CUDA error in transport='peer', as after a rank has stalled or died: {error.decode()}")
 
     def _pull_in_torch(self, out: Tensor, own: Tensor, wanted: Tensor | None, offset: int, tag: int) -> None:
         """Unlike the kernel, this reads the rows that are not wanted too."""
