@@ -125,7 +125,8 @@ def _unmet(packages: Mapping[str, Any], versions: Mapping[str, str], python: Pyt
             # Parsing is slow, and most lines belong to extras that are not installed, or name no version.
             name = canonicalize_name(re.split(r"[^\w.-]", line, maxsplit=1)[0])
             extras: Sequence[str] = re.findall(r"""extra *== *["']([^"']*)""", line)
-            if not re.search("[<>=]", line.partition(";")[0]) if name in versions else extras:
+            names_a_version = re.search("[<>=]", line.partition(";")[0])
+            if (name in versions and not names_a_version) or (name not in versions and extras):
                 continue
             with contextlib.suppress(ValueError):
                 # A local label such as +cu121 is judged from the files.

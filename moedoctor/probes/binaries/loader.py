@@ -43,7 +43,7 @@ class Library:
         assert self.path
         return self.path.parents[2] if self.path.parent.parent.name == "glibc-hwcaps" else self.path.parent
 
-    @property
+    @cached_property
     def is_stub(self) -> bool:
         return self.path is not None and real(self.path).parent.name == "stubs"
 

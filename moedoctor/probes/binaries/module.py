@@ -112,7 +112,7 @@ def probe_module(
         InstalledCopy(copy, find_distribution(copy.path, python.sys_path), owner(copy.path))
         for copy in python.copies.get(package, ())
     )
-    files, unreadable = _compiled_files(name, copies[0] if copies else None, python)
+    files, unreadable = _compiled_files(name, copies[0] if copies else None, python, asked or package in KNOWN_PACKAGES)
     usable = [path for path in files if _suits(path, python)]
     stems = {_stem(path) for path in usable}
     imported = None
@@ -184,8 +184,10 @@ def _abi_flags(source: Path | None, binaries: Sequence[Binary]) -> tuple[Use, ..
     return ()
 
 
-def _compiled_files(name: str, winner: InstalledCopy | None, python: Python) -> tuple[list[Path], list[Path]]:
-    """The compiled files of `name`, for any Python, and what this user may not read."""
+def _compiled_files(
+    name: str, winner: InstalledCopy | None, python: Python, with_sources: bool
+) -> tuple[list[Path], list[Path]]:
+    """The compiled files of `name`, for any Python, and which of them or of its sources this user may not read."""
     package, *inner = name.split(".")
     files: list[Path] = []
     unreadable: list[Path] = []
@@ -213,7 +215,11 @@ def _compiled_files(name: str, winner: InstalledCopy | None, python: Python) -> 
     elif os.path.isdir(root):
         for folder, subfolders, entries in os.walk(root, onerror=note_unreadable):
             subfolders[:] = sorted(each for each in subfolders if each != "__pycache__")
-            paths = [Path(folder, entry) for entry in sorted(entries) if entry.endswith((".so", ".py"))]
+            paths = [
+                Path(folder, entry)
+                for entry in sorted(entries)
+                if entry.endswith((".so", ".py") if with_sources else ".so")
+            ]
             files += [path for path in paths if path.suffix == ".so"]
             unreadable += [path for path in paths if not os.access(path, os.R_OK) and not os.path.islink(path)]
     return files, unreadable

@@ -37,11 +37,8 @@ class Distribution:
 def find_distribution(package: Path, sys_path: Sequence[Path] = ()) -> Distribution | None:
     """The distribution that holds `package`, a folder or a file. `sys_path` is searched for an editable install."""
     site, stem = package.parent, package.name.partition(".")[0]
-    # An install over another, as with pip's --target, leaves the earlier one's record behind.
-    records = filter(os.path.exists, matching(site, "*.dist-info", "*.egg-info", "EGG-INFO"))
-    candidates = sorted(records, key=os.path.getmtime, reverse=True)
     listed = re.compile(rf"(?m)^{re.escape(package.name)}[/,]")
-    for folder in sorted(candidates, key=lambda each: not each.name.lower().startswith(stem.lower())):
+    for folder in _metadata_folders(site, stem):
         record = read_text(folder / "RECORD", limit=1 << 24)
         top_level = read_text(folder / "top_level.txt").split()
         if listed.search(record) or (not record and stem in top_level):
@@ -50,6 +47,17 @@ def find_distribution(package: Path, sys_path: Sequence[Path] = ()) -> Distribut
             return _describe(folder, binaries)
     editable = (folder for folder, source in _sources(sys_path) if real(package).is_relative_to(real(source)))
     return next((_describe(folder, []) for folder in editable), None)
+
+
+def _metadata_folders(site: Path, stem: str) -> Iterator[Path]:
+    """Yield those that are named for the package first. Each kind comes newest first: --target leaves old ones."""
+    try:
+        names = [name for name in os.listdir(site) if name.endswith((".dist-info", ".egg-info", "EGG-INFO"))]
+    except OSError:
+        return
+    for is_named in (True, False):
+        folders = (site / name for name in names if name.lower().startswith(stem.lower()) == is_named)
+        yield from sorted(filter(os.path.exists, folders), key=os.path.getmtime, reverse=True)
 
 
 def lost_source(package: str, sys_path: Sequence[Path]) -> str | None:
