@@ -39,7 +39,7 @@ def command(python: str, request: Request, quick: bool, verbose: bool, markdown:
     elif markdown:
         from moedoctor.cli.check_markdown import render
 
-        output.say(render(sections(report.facts, verbose=True), report.findings, report.works), wrap=False)
+        output.print_document(render(sections(report.facts, verbose=True), report.findings, report.works))
     else:
         print_report(report, verbose=verbose)
     sys.exit(exit_status(report.findings))

@@ -30,10 +30,20 @@ _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, direction overrides and undecodable bytes. Line breaks stay, and secrets go."""
+    """Hide secrets, and spell out control characters, direction overrides and undecodable bytes."""
+    return _spelt_out(redact(text))
+
+
+def print_document(text: str) -> None:
+    """Print Markdown whose values are redacted already. Doing that again, or wrapping it, could break its markup."""
+    encoding = console().encoding
+    click.echo(_spelt_out(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _spelt_out(text: str) -> str:
     return "".join(
         character if character.isprintable() or character == "\n" else ascii(character)[1:-1]
-        for character in redact(text).replace("\r\n", "\n").expandtabs(4)
+        for character in text.replace("\r\n", "\n").expandtabs(4)
     )
 
 

@@ -295,11 +295,11 @@ def test_a_compiler_that_hangs_and_an_nvcc_that_prints_garbage(machine, toolkit,
 def test_markdown_names_nobody(machine):
     machine.env |= {"HOME": machine.root, "USER": "ada", "HF_TOKEN": "hf_0123456789"}
     host, user = socket.gethostname(), getpass.getuser()
-    machine.env["CXXFLAGS"] = f"-I{machine.root}/x -I/data/{user}/y -DH=/{host}/ -DT=hf_0123456789 -DU=ftp://a:b@c ```"
-    machine.env["CUDA_HOME"] = "/scratch/ada/cuda"
+    machine.env["CXXFLAGS"] = f"-I{machine.root}/x -I/data/{user}/y -I/{host}/ -DT=hf_0123456789 -DU=ftp://a:b@c ```"
+    machine.env |= {"CUDA_HOME": "/scratch/ada/cuda", "CPATH": "/a````b"}
     text = machine.run("--quick", "--markdown").stdout
-    assert "-I~/x -I/data/<user>/y" in text.replace("/data~", "/data/<user>") and "-DH=/<host>/" in text
-    assert "-DT=<secret> -DU=ftp://<secret>@c ```\n" in text and "````text" in text
+    assert "-I~/x -I/data/<user>/y" in text.replace("/data~", "/data/<user>") and "-I/<host>/" in text
+    assert "-DT=<secret> -DU=<secret> <secret>\n" in text and "`````text" in text and text.count("```\n") > 4
     assert "/scratch/<user>/cuda, which is not the root of" in text and str(machine.root) not in text
 
 
