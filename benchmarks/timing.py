@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import random
 import statistics
 import time
@@ -43,6 +44,41 @@ def wall_clock_ms(work: Work, repeats: int = 200) -> float:
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return 1000 * statistics.median(times)
+
+
+def peak_mib(work: Work) -> int:
+    """The most memory that it holds at once, beyond what was held before."""
+    work()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return (torch.cuda.max_memory_allocated() - before) >> 20
+
+
+def count_launches(work: Work) -> int:
+    work()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
+
+
+def run_parts(description: str | None, *parts: Callable[[], None]) -> None:
+    """The command line of a benchmark whose parts each print a table."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(by_name), help="by default all")
+    names = parser.parse_args().parts
+    if unknown := [name for name in names if name not in by_name]:
+        parser.error(f"{unknown[0]!r} is not one of {', '.join(by_name)}")
+    if not torch.cuda.is_available():
+        parser.error(f"this needs a GPU, and torch {torch.__version__} sees none")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for name in names:
+        print(f"\n{by_name[name].__doc__}", flush=True)
+        torch.manual_seed(0)
+        by_name[name]()
+        torch.cuda.empty_cache()
 
 
 def as_graph(work: Work) -> Work:

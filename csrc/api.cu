@@ -46,11 +46,11 @@ struct Description {
     int used = 0;
 #define MOECORE_DESCRIBE_FIELD(type, name) \
   used += snprintf(text + used, sizeof text - used, " " #type ":" #name ":%zu", offsetof(Struct, name));
-#define MOECORE_DESCRIBE_STRUCT(name, FIELDS)                       \
-  {                                                                 \
-    using Struct = name;                                            \
+#define MOECORE_DESCRIBE_STRUCT(name, FIELDS)                      \
+  {                                                                \
+    using Struct = name;                                           \
     used += snprintf(text + used, sizeof text - used, "\n" #name); \
-    FIELDS(MOECORE_DESCRIBE_FIELD)                                  \
+    FIELDS(MOECORE_DESCRIBE_FIELD)                                 \
   }
     MOECORE_STRUCTS(MOECORE_DESCRIBE_STRUCT)
   }

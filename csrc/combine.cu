@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(kCombineThreads, 8) combine_kernel(const __gri
 
   const int* row_of_choice = problem.plan.row_of_slot + token * problem.top_k;
   Floats sum{};
-  for (int first = 0; first < problem.top_k; first += kBatch) {
+  const Element* part = problem.rows + column;
+  for (int first = 0, parts_left = problem.depth_parts; first < problem.top_k;) {
     int rows[kBatch];
     uint4 terms[kBatch];
     float weights[kBatch];
@@ -26,13 +27,15 @@ __global__ void __launch_bounds__(kCombineThreads, 8) combine_kernel(const __gri
     for (int i = 0; i < kBatch; ++i) rows[i] = first + i < problem.top_k ? row_of_choice[first + i] : -1;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      terms[i] = rows[i] < 0 ? uint4{} : load_last_time(problem.rows + int64_t(rows[i]) * problem.width + column);
+      terms[i] = rows[i] < 0 ? uint4{} : load_last_time(part + int64_t(rows[i]) * problem.width);
       weights[i] = rows[i] < 0 || !problem.weighted ? 1.0f : problem.plan.rows[rows[i]].weight;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       add_scaled(sum, kSharedExponents ? unpack_with_shared_exponent(terms[i]) : unpack<T>(terms[i]), weights[i]);
     }
+    if ((first += kBatch) >= problem.top_k && --parts_left > 0)
+      first = 0, part += int64_t(problem.plan.slots) * problem.width;
   }
   store_last_time(problem.out + index * kVector, pack<T>(sum));
 }

@@ -31,8 +31,7 @@ __global__ void __launch_bounds__(kSumThreads, kBiasBlocksPerMultiprocessor)
     }
 #pragma unroll
     for (int i = 0; i < kBiasBatch; ++i) {
-      terms[i] =
-          sources[i].token < 0 ? uint4{} : load_vector(source.data + sources[i].token * source.stride + column);
+      terms[i] = sources[i].token < 0 ? uint4{} : load_vector(source.data + sources[i].token * source.stride + column);
     }
 #pragma unroll
     for (int i = 0; i < kBiasBatch; ++i) add_scaled(sum, unpack<T>(terms[i]), sources[i].weight);

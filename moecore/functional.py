@@ -69,6 +69,11 @@ def experts(
     """
     activation = resolve(activation)
     check_backend(backend)
+    if lora_in is None and lora_out is None and _may_repeat(backend, x) and isinstance(activation, Activation):
+        projections = Projection(w_in, b_in), Projection(w_out, b_out)
+        y = cuda.experts_again(x, expert_ids, weights, *projections, activation, interleaved, fp8_activations)
+        if y is not None:
+            return y
     check_tensors(x, expert_ids, weights, w_in, w_out, b_in, b_out)
     check_shapes(x, expert_ids, weights, w_in, w_out, b_in, b_out, activation, interleaved)
 
@@ -89,11 +94,16 @@ def experts(
     if fp8_activations:
         check_fp8_activations(first, second)
 
-    chosen = cuda if takes_kernels(backend, x, first, second) else portable
+    chosen = cuda if _takes_kernels(backend, x, first, second) else portable
     return chosen.experts(x, expert_ids, weights, first, second, activation, interleaved, fp8_activations)
 
 
-def takes_kernels(backend: Backend, x: Tensor, first: Projection, second: Projection) -> bool:
+def _may_repeat(backend: Backend, x: object) -> bool:
+    """The checks would take a tenth of a one-token call, so the kernels first look whether they have passed before."""
+    return backend != "torch" and type(x) is Tensor and x.is_cuda and not torch.is_autocast_enabled("cuda")
+
+
+def _takes_kernels(backend: Backend, x: Tensor, first: Projection, second: Projection) -> bool:
     """Whether the kernels run this call. Where they were expected to and cannot, it raises or warns with the reason."""
     if backend == "torch" or (backend == "auto" and not x.is_cuda):
         return False

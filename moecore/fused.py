@@ -32,7 +32,7 @@ class Fused(NamedTuple):
 
 
 def run(
-    router: nn.Module, bank: nn.Module, shared: nn.Module | None, tokens: Tensor, mask: Tensor | None, counts: bool
+    router: object, bank: object, shared: nn.Module | None, tokens: Tensor, mask: Tensor | None, counts: bool
 ) -> Fused | None:
     """The layer's output for ``tokens`` [T, H], or None where the kernels cannot run all of it."""
     if type(router) is not Router or type(bank) is not ExpertBank:
@@ -46,22 +46,25 @@ def run(
     x = tokens if dtype is None else autocast_to(tokens, dtype)
     first = _projection(packed.matrix(bank, "w_in"), bank.b_in, dtype)
     second = _projection(packed.matrix(bank, "w_out"), bank.b_out, dtype)
-    if (
-        not _fit(x, dtype, first.matrix, second.matrix, first.bias, second.bias)
-        or cuda.why_not(x, first, second) is not None
-    ):
-        return None
-    check_matrices(x.shape[1], first.matrix, second.matrix, first.bias, second.bias, activation, False)
-    if second.matrix.shape[0] != router.num_experts:
-        return None
-
-    operands = {"x": x, **_router_operands(router, tokens, x)}
-    if mask is not None:
-        operands["mask"] = mask
-    if shared is not None:
-        operands.update(_shared_operands(shared, router, activation, first, second))
     settings = _settings(router, counts)
-    routed = cuda.routed_experts(operands, settings, first, second, activation, False, bank.fp8_activations)
+    on_kernels = tokens.dtype is x.dtype and _scores_on_kernels(router, x)
+
+    def call(again: bool) -> tuple[cuda.Routed | None, bool]:
+        operands = _router_operands(router, tokens, x, on_kernels)
+        if mask is not None:
+            operands["mask"] = mask
+        if shared is not None:
+            operands.update(_shared_operands(shared, router, activation, first, second))
+        routed = cuda.routed_experts(operands, settings, first, second, activation, False, bank.fp8_activations, again)
+        return routed, "shared_in" in operands
+
+    # The checks would take a tenth of a one-token call, so the kernels first look whether they have passed before.
+    may_repeat = on_kernels and dtype is None and not torch.is_grad_enabled()
+    routed, includes_shared = call(again=True) if may_repeat else (None, False)
+    if routed is None and _kernels_take(x, dtype, first, second, activation, router.num_experts):
+        routed, includes_shared = call(again=False)
+    if routed is None:
+        return None
     if router.demand is not None and router.training and routed.counts is not None:
         router.demand.add_counts(routed.counts, 0)
 
@@ -71,7 +74,7 @@ def run(
         return router.loss(Choices(chosen_ids.long(), None, logits, logits, None, mask), peers, sequence_length)
 
     _, logits, chosen_ids, _, own_loss = routed  # The loss may be kept for long, and must not hold the output.
-    return Fused(routed.y, "shared_in" in operands, loss if router.has_loss else None, routed.counts)
+    return Fused(routed.y, includes_shared, loss if router.has_loss else None, routed.counts)
 
 
 def _kernels_route_as(router: Router) -> bool:
@@ -86,6 +89,16 @@ def _projection(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype | None) 
     return Projection(matrix, bias if bias is None or dtype is None else autocast_to(bias, dtype))
 
 
+def _kernels_take(
+    x: Tensor, autocast: torch.dtype | None, first: Projection, second: Projection, activation: Activation, experts: int
+) -> bool:
+    parameters = first.matrix, second.matrix, first.bias, second.bias
+    if not _fit(x, autocast, *parameters) or cuda.why_not(x, first, second) is not None:
+        return False
+    check_matrices(x.shape[1], *parameters, activation, False)
+    return second.matrix.shape[0] == experts
+
+
 def _fit(x: Tensor, autocast: torch.dtype | None, *parameters: Any) -> bool:
     """Whether they are on x's device, and have its type or one that autocast casts."""
     device, dtype = x.device, x.dtype
@@ -97,15 +110,23 @@ def _fit(x: Tensor, autocast: torch.dtype | None, *parameters: Any) -> bool:
     return True
 
 
-def _router_operands(router: Router, tokens: Tensor, x: Tensor) -> dict[str, Tensor]:
+def _scores_on_kernels(router: Router, x: Tensor) -> bool:
     """The kernels multiply half types. Other logits, as those of a float32 router under autocast, come from torch."""
-    weight, bias = parameter(router, "weight"), router.bias
-    is_plain = weight is not None and tokens.dtype is x.dtype and not (router.training and router.options.jitter)
-    if is_plain and _fit(x, None, weight, bias) and weight.shape == (router.num_experts, x.shape[1]):
-        operands = {"router_weight": weight} if bias is None else {"router_weight": weight, "router_bias": bias}
+    weight = parameter(router, "weight")
+    if weight is None or (router.training and router.options.jitter):
+        return False
+    return _fit(x, None, weight, router.bias) and weight.shape == (router.num_experts, x.shape[1])
+
+
+def _router_operands(router: Router, tokens: Tensor, x: Tensor, on_kernels: bool) -> dict[str, Tensor]:
+    operands = {"x": x}
+    if on_kernels:
+        operands["router_weight"] = parameter(router, "weight")
+        if router.bias is not None:
+            operands["router_bias"] = router.bias
     else:
         with without_autocast(tokens):
-            operands = {"logits": router.score(tokens)[0].float()}
+            operands["logits"] = router.score(tokens)[0].float()
     if (selection_bias := router._buffers["selection_bias"]) is not None:
         in_place = selection_bias.dtype is torch.float32 and selection_bias.device == x.device
         operands["selection_bias"] = selection_bias if in_place else selection_bias.to(x.device, torch.float32)

@@ -200,10 +200,10 @@ class MoE(nn.Module):
         return bank
 
     def _run(self, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Loss | None]:
-        shared, tallies = self.shared, self.tallies
-        whole = (
-            fused.run(self.router, self.experts, shared, tokens, mask, tallies is not None) if tokens.is_cuda else None
-        )
+        parts, tallies, whole = self._modules, self.tallies, None  # getattr on a module takes a microsecond.
+        shared = parts.get("shared")
+        if tokens.is_cuda:
+            whole = fused.run(parts["router"], parts["experts"], shared, tokens, mask, tallies is not None)
         if whole is None:
             routing = self._route(tokens, mask)
             return self._compute(tokens, routing, mask), routing.loss

@@ -6,11 +6,8 @@
 #include <atomic>
 #include <climits>
 #include <cstdint>
-#include <cstdlib>
 
 namespace moecore {
-
-inline int dev_option(const char* name) { const char* v = getenv(name); return v ? atoi(v) : 0; }
 
 struct Bfloat16 {};
 struct Float16 {};

@@ -70,7 +70,8 @@ __device__ inline void copy_async(uint32_t target, const Element* source, bool v
 }
 
 __device__ inline void copy_word_async(uint32_t target, const uint32_t* source, bool valid) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(valid ? 4 : 0) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(valid ? 4 : 0)
+               : "memory");
 }
 
 // copy_async for data that streams past once. It displaces itself in L2, and not what would have to be written back.

@@ -1,25 +1,14 @@
-// What the passes ask of the kernels. A slot is one of a token's choices; a row is a slot after sorting by expert.
+// What the passes ask of the kernels.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
 #include "common/launch.cuh"
+#include "common/plan.h"
+#include "common/weights.h"
 
 namespace moecore {
-
-// Both element types are 16 bits wide, so addressing never depends on the type.
-using Element = uint16_t;
-
-template <class Int>
-__host__ __device__ constexpr Int ceil_div(Int a, int b) {
-  return (a + b - 1) / b;
-}
-
-template <class Int>
-__host__ __device__ constexpr Int round_up(Int a, int b) {
-  return ceil_div(a, b) * b;
-}
 
 enum class Function : int { kIdentity, kSilu, kGelu, kRelu, kRelu2 };
 
@@ -64,108 +53,6 @@ void with_kind(const Activation& activation, Body body) {
   body(std::integral_constant<Kind, Kind::kUngated>{});
 }
 
-struct ExpertIds {
-  const void* data;
-  bool are_int64;
-  int slots, experts;
-
-  // -1 for an empty slot, and past the last.
-  __device__ int of_slot(int slot) const {
-    if (slot >= slots) return -1;
-    const int64_t id = are_int64 ? static_cast<const int64_t*>(data)[slot] : static_cast<const int32_t*>(data)[slot];
-    return id >= 0 && id < experts ? int(id) : -1;
-  }
-};
-
-struct alignas(8) Row {
-  int token;
-  float weight;
-};
-
-struct alignas(16) RowTile {
-  int expert, first_row, rows;
-};
-
-// An expert's rows, or a part of them.
-struct Share {
-  int index;  // expert * shares + part
-  int first_row, rows;
-};
-
-struct Plan {
-  int experts, slots;
-  int* offsets;  // [experts + 1], each expert's first row
-  int* by_size;  // the experts, busiest first
-  Row* rows;
-  int* row_of_slot;  // -1 for an empty slot
-  RowTile* tiles;    // the sm80 kernels' work list, padded with tiles of expert -1
-  int tile_rows, max_tiles;
-
-  __device__ Share rows_of(int expert) const {
-    return {expert, offsets[expert], offsets[expert + 1] - offsets[expert]};
-  }
-
-  // With each expert's rows cut into `shares`, and the busiest expert's first.
-  __device__ Share share_at(int place, int shares) const {
-    const Share all = rows_of(by_size[place / shares]);
-    const int size = ceil_div(all.rows, shares), skipped = min(place % shares * size, all.rows);
-    return {all.index * shares + place % shares, all.first_row + skipped, min(size, all.rows - skipped)};
-  }
-};
-
-// Each expert's matrix as the right operand of a product: n output columns by k summed ones.
-struct Weights {
-  const Element* data;
-  int64_t expert_stride, stride;
-  bool k_major;
-};
-
-// The routed experts' and then the shared experts', which lie elsewhere.
-template <class Part>
-struct ByExpert {
-  Part parts[2];
-  int first_shared = INT_MAX;
-
-  __host__ __device__ bool is_shared(int expert) const { return expert >= first_shared; }
-  __host__ __device__ int index_of(int expert) const { return is_shared(expert) ? expert - first_shared : expert; }
-  __host__ __device__ const Part& of(int expert) const { return parts[is_shared(expert)]; }
-  int count(int part, int experts) const { return part ? experts - first_shared : is_shared(experts) ? first_shared : experts; }
-};
-
-// After kPlain, in the order of FORMATS in moecore/weights/quantized.py.
-enum class Format : int { kPlain, kFp8, kMxfp4, kNvfp4, kInt4, kNf4 };
-
-enum class ScaleType : int { kOther, kBfloat16, kFloat16 };
-
-// Scales or zero points. One word holds those of a row for 64 columns at least.
-struct Plane {
-  const uint32_t* words;
-  int64_t expert_stride;
-  int stride, row_shift, column_shift, word_shift;
-
-  __device__ int index(int row, int column) const { return (column >> word_shift) * stride + (row >> row_shift); }
-
-  __device__ const uint32_t* at(int expert, int row, int column) const {
-    return words + expert * expert_stride + index(row, column);
-  }
-};
-
-// How quantised weights are decoded. Their rows are whole, and padded to 32 columns.
-struct Packing {
-  Format format;
-  ScaleType scale_type;
-  Plane scales, extra;
-
-  __device__ const Plane& plane(int index) const { return index ? extra : scales; }
-};
-
-// Further columns for a product to sum over: sorted rows of `rank` columns, times b, which lies as the weights do.
-struct Adapter {
-  const Element* rows;
-  int rank;
-  Weights b;
-};
-
 enum class Epilogue : int {
   kStore,       // out = product + bias
   kActivate,    // z = product + bias, out = activation(z), from gathered rows
@@ -191,8 +78,9 @@ struct RowGemm {
   bool plan_is_settled;   // the kernel before this one did not write the plan
   ExpertIds few_ids;      // where it did, and the slots are no more than a warp has lanes
 
-  // kStore's options. Hopper's plain product has only the first.
+  // kStore's options. Hopper's plain product has only the first two, and no other has the second.
   bool adds;                  // to what out holds
+  int depth_parts = 1;        // the sum is cut into so many, and out has all the rows once for each
   bool out_shares_exponents;  // see common/shared_exponent.cuh
   float scale = 1.0f;
   Element* weighted_out;  // out times the routing weights
@@ -209,6 +97,12 @@ struct RowGemm {
     return column_tile * kTileColumns + column;
   }
 };
+
+// Calls body with a constant: whether the product's weights are k-major.
+template <class Body>
+auto with_layout(const RowGemm& problem, Body body) {
+  return problem.k_major() ? body(std::true_type{}) : body(std::false_type{});
+}
 
 constexpr int kFp8Group = 128;
 
@@ -282,6 +176,7 @@ struct Combine {
   const Element* rows;
   Element* out;
   bool weighted, rows_share_exponents;
+  int depth_parts = 1;  // of the product that made the rows
 };
 
 // out[expert] = the sum of its rows; with by_token, of its tokens' rows times their routing weights.

@@ -9,8 +9,16 @@
 
 namespace moecore::formats {
 
+struct Defaults {
+  static constexpr int kBits = 4, kPlanes = 1;
+  static constexpr bool kRowsShareScale = false;  // each 32 of them do, so one word serves for all
+  static constexpr bool kScalesSums = false;      // decode leaves a float32 scale to be applied to each step's sums
+
+  __device__ static float shortfall(const Packing&, int /* expert */, int /* row */) { return 1.0f; }
+};
+
 // For an adapter's factor beside packed weights.
-struct Plain {
+struct Plain : Defaults {
   static constexpr int kBits = 16, kPlanes = 0;
 
   template <class Words>
@@ -20,24 +28,23 @@ struct Plain {
   }
 };
 
-template <class T>
-struct Fp8 {
-  static constexpr int kBits = 8, kPlanes = 1;
+template <class T, bool kInBlocks = false, bool kHasExactScales = false>
+struct Fp8 : Defaults {
+  static constexpr int kBits = 8;
+  static constexpr bool kRowsShareScale = kInBlocks;
 
   __device__ static float shortfall(const Packing&, int, int) { return kShortfallOfMovedBits<T>; }
 
   template <class Words>
   __device__ void decode(const uint32_t* codes, const Words* words, const Place&, uint32_t (&pairs)[4]) const {
-    const auto scaled = Factor<T>::of(words[0], kIsBfloat16<T> ? 0x1p88f : 0x1p8f);
+    const auto scaled = Factor<T, kHasExactScales>::of(words[0], kIsBfloat16<T> ? 0x1p88f : 0x1p8f);
 #pragma unroll
     for (int j = 0; j < 4; ++j) pairs[j] = scaled(e4m3_pair<T>(pick_bytes(codes[j / 2], 0, j % 2 ? 0xb391 : 0xa280)));
   }
 };
 
 template <class T>
-struct Mxfp4 {
-  static constexpr int kBits = 4, kPlanes = 1;
-
+struct Mxfp4 : Defaults {
   __device__ static float shortfall(const Packing&, int, int) { return kShortfallOfMovedBits<T>; }
 
   template <class Words>
@@ -52,13 +59,13 @@ struct Mxfp4 {
   }
 };
 
-// A code times its scale is exact. Forward the tensor scale belongs to an output column, so it too rounds nothing.
-template <class T, bool kTransposed>
-struct Nvfp4 {
-  static constexpr int kBits = 4, kPlanes = kTransposed ? 2 : 1;
+// A code times its scale is exact. The tensor scale rounds nothing either, unless it changes along the sum (kFolds).
+template <class T, bool kFolds>
+struct Nvfp4 : Defaults {
+  static constexpr int kPlanes = kFolds ? 2 : 1;
 
   __device__ static float shortfall(const Packing& packing, int expert, int row) {
-    if (kTransposed) return kShortfallOfMovedBits<T>;
+    if (kFolds) return kShortfallOfMovedBits<T>;
     return __uint_as_float(*packing.extra.at(expert, row, 0)) * (kIsBfloat16<T> ? 0x1p16f : 1.0f);
   }
 
@@ -68,29 +75,28 @@ struct Nvfp4 {
     for (int j = 0; j < 4; ++j) {
       const uint32_t scales = words[0].converted_byte(place.half, j / 2, [](uint32_t bytes) {
         const uint32_t small = e4m3_pair<T>(bytes);
-        if (!kIsBfloat16<T>) return kTransposed ? small : multiply<T>(small, kPowerOfTwo<T, 8>);
+        if (!kIsBfloat16<T>) return kFolds ? small : multiply<T>(small, kPowerOfTwo<T, 8>);
         return multiply<T>(multiply<T>(small, kPowerOfTwo<Bfloat16, 120>), kPowerOfTwo<Bfloat16, 110>);
       });
       pairs[j] = multiply<T>(e2m1_pair<T>(codes[0], j), scales);
-      if constexpr (kTransposed) pairs[j] = Factor<T>::of(words[1], kIsBfloat16<T> ? 0x1p-16f : 0x1p8f)(pairs[j]);
+      if constexpr (kFolds) pairs[j] = Factor<T>::of(words[1], kIsBfloat16<T> ? 0x1p-16f : 0x1p8f)(pairs[j]);
     }
   }
 };
 
 // kIsSimple: no zero points, and scales of the activations' own type.
 template <class T, bool kIsSimple>
-struct Int4 {
-  static constexpr int kBits = 4, kPlanes = kIsSimple ? 1 : 2;
+struct Int4 : Defaults {
+  static constexpr int kPlanes = kIsSimple ? 1 : 2;
   const Packing& packing;
-
-  __device__ static float shortfall(const Packing&, int, int) { return 1.0f; }
 
   template <class Words>
   __device__ void decode(const uint32_t* codes, const Words* words, const Place& place, uint32_t (&pairs)[4]) const {
     // Beside this exponent the mantissa's low bits count ones.
-    constexpr uint32_t kCounter = kPowerOfTwo<T, kIsBfloat16<T> ? 7 : 10>;
+    constexpr uint32_t kCounter = kPowerOfTwo < T, kIsBfloat16<T> ? 7 : 10 > ;
     const int group = (64 * place.run + 32 * place.half) >> packing.scales.column_shift;
-    const uint32_t low = words[0].low, high = words[0].high, narrow = pick_bytes(low, high, group & 1 ? 0x7632 : 0x5410);
+    const uint32_t low = words[0].low, high = words[0].high,
+                   narrow = pick_bytes(low, high, group & 1 ? 0x7632 : 0x5410);
     // The type is chosen with no branch: a bfloat16 is the top of a float32.
     const bool is_float16 = packing.scale_type == ScaleType::kFloat16;
     const uint32_t top = packing.scale_type == ScaleType::kOther ? 0x3210 : group & 1 ? 0x3244 : 0x1044;
@@ -99,7 +105,8 @@ struct Int4 {
     };
     const Factor<T> scaled(widen(low, unpack<Float16>(narrow).x), widen(high, unpack<Float16>(narrow).y));
     uint32_t zeros = both(8);
-    if constexpr (!kIsSimple) zeros = packing.extra.words ? signed_bytes(words[1].low, words[1].high, group & 3) : zeros;
+    if constexpr (!kIsSimple)
+      zeros = packing.extra.words ? signed_bytes(words[1].low, words[1].high, group & 3) : zeros;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       uint32_t counted;
@@ -110,10 +117,11 @@ struct Int4 {
   }
 };
 
-template <class T>
-struct Nf4 {
-  static constexpr int kBits = 4, kPlanes = 1;
-  // The tables hold the high and the low bytes of the quantiles times this, which puts them nearest to bfloat16's values.
+template <class T, bool kHasFewSums, bool kHasExactScales = false>
+struct Nf4 : Defaults {
+  static constexpr bool kScalesSums = kHasFewSums;
+  // The tables hold the high and the low bytes of the quantiles times this, which puts them nearest to bfloat16's
+  // values.
   static constexpr float kStretch = 1.4368975f;
   uint4 high_bytes, low_bytes;
 
@@ -133,7 +141,6 @@ struct Nf4 {
 
   template <class Words>
   __device__ void decode(const uint32_t* codes, const Words* words, const Place&, uint32_t (&pairs)[4]) const {
-    const auto scaled = Factor<T>::of(words[0], 1.0f);
     // In this order of codes, four selectors make the two halves of two pairs.
     const uint32_t swapped = __byte_perm(codes[0], 0, 0x3120);
     const uint32_t places = swapped & 0x77777777u, sides = (swapped >> 1 & 0x44444444u) | 0x32103210u;
@@ -144,27 +151,42 @@ struct Nf4 {
         return pick_bytes(pick_bytes(table.x, table.y, place), pick_bytes(table.z, table.w, place), side);
       };
       const uint32_t low = look_up(low_bytes), high = look_up(high_bytes);
-      pairs[2 * half] = scaled(pick_bytes(low, high, 0x6240));
-      pairs[2 * half + 1] = scaled(pick_bytes(low, high, 0x7351));
+      pairs[2 * half] = pick_bytes(low, high, 0x6240);
+      pairs[2 * half + 1] = pick_bytes(low, high, 0x7351);
     }
+#pragma unroll
+    for (int j = 0; j < 4 && !kScalesSums; ++j) pairs[j] = Factor<T, kHasExactScales>::of(words[0], 1.0f)(pairs[j]);
   }
 };
 
-template <class T, bool kTransposed, class Body>
+// Each variant is another copy of the product to compile, so the cheaper ones for common scales are only for a product
+// that decoding holds back (kIsShortOfTime).
+template <class T, bool kTransposed, bool kHasFewSums, bool kIsShortOfTime, class Body>
 __device__ __forceinline__ void with_format(const Packing& packing, Body body) {
-  constexpr ScaleType kOwnType = kIsBfloat16<T> ? ScaleType::kBfloat16 : ScaleType::kFloat16;
+  const bool has_own_type = packing.scale_type == (kIsBfloat16<T> ? ScaleType::kBfloat16 : ScaleType::kFloat16);
   switch (packing.format) {
     case Format::kFp8:
+      if constexpr (kIsShortOfTime) {
+        const bool in_blocks = !kTransposed || packing.scales.row_shift >= 5;
+        if (kIsBfloat16<T> && in_blocks && has_own_type) return body(Fp8<T, kTransposed, true>{});
+        if (kTransposed && in_blocks) return body(Fp8<T, kTransposed>{});
+      }
       return body(Fp8<T>{});
     case Format::kMxfp4:
       return body(Mxfp4<T>{});
     case Format::kNvfp4:
-      return body(Nvfp4<T, kTransposed>{});
+      if constexpr (kTransposed) {
+        if (!kIsShortOfTime || packing.extra.row_shift < Plane::kWhole) return body(Nvfp4<T, true>{});
+      }
+      return body(Nvfp4<T, false>{});
     case Format::kInt4:
-      return packing.scale_type == kOwnType && !packing.extra.words ? body(Int4<T, true>{packing})
-                                                                    : body(Int4<T, false>{packing});
+      return has_own_type && !packing.extra.words ? body(Int4<T, true>{{}, packing})
+                                                  : body(Int4<T, false>{{}, packing});
     default:
-      return body(Nf4<T>(packing));
+      if constexpr (kIsShortOfTime && kIsBfloat16<T>) {
+        if (has_own_type) return body(Nf4<T, false, true>(packing));
+      }
+      return body(Nf4<T, kHasFewSums>(packing));
   }
 }
 

@@ -59,12 +59,13 @@ struct ScaleWords {
   }
 };
 
-// Two float32 scales. In bfloat16 each is the sum of two terms, so that a weight is rounded only once.
-template <class T>
+// Two float32 scales. In bfloat16 each is the sum of two terms, so that a weight is rounded only once, unless
+// it is known to be a bfloat16 (kIsExact).
+template <class T, bool kIsExact = false>
 class Factor {
  public:
   __device__ Factor(float low, float high) : leading_(pack<T>(low, high)) {
-    if (kIsBfloat16<T>) rest_ = pack<T>(low - unpack<T>(leading_).x, high - unpack<T>(leading_).y);
+    if (kHasRest) rest_ = pack<T>(low - unpack<T>(leading_).x, high - unpack<T>(leading_).y);
   }
 
   template <class Words>
@@ -73,10 +74,11 @@ class Factor {
   }
 
   __device__ uint32_t operator()(uint32_t pair) const {
-    return kIsBfloat16<T> ? multiply_add<T>(pair, leading_, multiply<T>(pair, rest_)) : multiply<T>(pair, leading_);
+    return kHasRest ? multiply_add<T>(pair, leading_, multiply<T>(pair, rest_)) : multiply<T>(pair, leading_);
   }
 
  private:
+  static constexpr bool kHasRest = kIsBfloat16<T> && !kIsExact;
   uint32_t leading_, rest_;
 };
 

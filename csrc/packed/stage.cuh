@@ -20,7 +20,8 @@ struct Shape {
 
   // The whole block, which shares the epilogue. The copiers are its first kThreads.
   struct Block {
-    static constexpr int kN = Shape::kN, kThreads = Shape::kThreads * (kCopiers ? 2 : 1), kResultStride = Shape::kResultStride;
+    static constexpr int kN = Shape::kN, kThreads = Shape::kThreads * (kCopiers ? 2 : 1),
+                         kResultStride = Shape::kResultStride;
   };
 
   __device__ static int across() { return threadIdx.x / 32 % kWarpsAcross; }
@@ -68,7 +69,10 @@ struct Stage {
       const uint4 a = read_shared(address), b = S::kTransposed ? read_shared(address + 16) : a;
       const uint32_t all[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) words[i][plane] = S::kTransposed ? Words{all[2 * i], all[2 * i + 1]} : Words{all[i], all[i]};
+      for (int i = 0; i < 4; ++i) {
+        const int low = F::kRowsShareScale ? 0 : S::kTransposed ? 2 * i : i;
+        words[i][plane] = {all[low], all[low + (S::kTransposed && !F::kRowsShareScale)]};
+      }
     }
   }
 
@@ -92,9 +96,8 @@ struct Stage {
 };
 
 // A thread's share of the copies of one expert's codes and scale words. What lies outside the matrix reads as zero.
-template <class S, class F, int kRows>
+template <class S, class F, class Layout>
 class WeightCopies {
-  using Layout = Stage<S, F, kRows>;
   using Copy = sm80::TileCopy<S::kThreads, S::kWeightRows, Layout::kLineVectors * kVector>;
 
  public:
@@ -113,7 +116,8 @@ class WeightCopies {
     word_row_ = opaque(row_at(threadIdx.x % S::kWeightRows));
     for (int i = 0; i < F::kPlanes; ++i) {
       planes_[i] = opaque(packing_.plane(i).at(expert, 0, 0));
-      copies_word_[i] = packing_.plane(i).words && (!Layout::is_shared(packing_, i) || threadIdx.x % 8 < (S::kTransposed ? 2 : 1));
+      copies_word_[i] =
+          packing_.plane(i).words && (!Layout::is_shared(packing_, i) || threadIdx.x % 8 < (S::kTransposed ? 2 : 1));
     }
   }
 
@@ -124,8 +128,7 @@ class WeightCopies {
     const int rows = int(vector) * kVectorColumns < columns_ ? rows_ - down : 0;
 #pragma unroll
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      static_assert(Copy::kRowsPerPass % 8 == 0, "every pass has the same swizzle");
-      copy_async(stage + codes_offset_ + Layout::kCodes + pass * Copy::kRowsPerPass * Layout::kLineVectors * 16,
+      copy_async(stage + Layout::kCodes + Copy::template after<Layout::kLineVectors>(codes_offset_, pass),
                  sm80::at_place(matrix_, (code_rows_[pass] + down) * stride_ + vector), code_rows_[pass] < rows);
     }
     const int row = word_row_ + down, column = corner(step) + word_column();

@@ -97,7 +97,7 @@ MOECORE_EXPORT const char* moecore_pull(void* stream, const char* const* buffers
                                         int64_t row_bytes, int64_t type, int64_t tag, int64_t sums) {
   using namespace moecore;
   const Pull pull{buffers, own, wanted, out, ranks, rank, offset, tokens, tag, sums != 0};
-  constexpr decltype(&launch_halves<Float16>) kLaunchers[] = {launch_halves<Bfloat16>, launch_halves<Float16>,
-                                                           launch_pull<Scalars<float>>, launch_pull<Scalars<double>>};
+  constexpr decltype(&launch_halves<Float16>) kLaunchers[] = {
+      launch_halves<Bfloat16>, launch_halves<Float16>, launch_pull<Scalars<float>>, launch_pull<Scalars<double>>};
   return kLaunchers[type](pull, row_bytes, static_cast<cudaStream_t>(stream));
 }

@@ -90,7 +90,8 @@ class BackwardPass : Pass {
     const int m = problem.left.width, n = problem.right.width, length = problem.transposed ? m : n;
     problem.shares = share_rule(problem.plan).for_weights(m, n);
     problem.work_counter = next_work_counter();
-    const SumOfShares sum{problem.shares, workspace_.share_sums, problem.plan.experts, m + n - length, length, problem.out};
+    const SumOfShares sum{problem.shares, workspace_.share_sums, problem.plan.experts, m + n - length, length,
+                          problem.out};
     problem.out = sum.first_target();
     family_.weight_gradient(launcher_, problem, beside);
     moecore::run(launcher_, sum);
@@ -105,8 +106,8 @@ class BackwardPass : Pass {
   void bias_gradient(const Plan& plan, void* out, const Summed& source) {
     if (!out) return;
     const Gradients target{{Gradient{out, source.width, source.width}}};
-    const SumOfShares sum{share_rule(plan).for_bias(source.width), workspace_.share_sums, plan.experts, 1, source.width,
-                          target};
+    const SumOfShares sum{
+        share_rule(plan).for_bias(source.width), workspace_.share_sums, plan.experts, 1, source.width, target};
     moecore::run(launcher_, BiasGradient{plan, source, sum.first_target().parts[0], sum.shares});
     moecore::run(launcher_, sum);
   }

@@ -13,6 +13,7 @@ namespace moecore {
 struct Family {
   int tile_rows;
   bool lists_tiles;  // otherwise only the packed and the thin products need the plan's list
+  bool cuts_depth;   // its plain product can
   int (*plain)(Launcher&, const RowGemm&);
   int (*packed)(Launcher&, const RowGemm&);
   int (*thin)(Launcher&, const RowGemm&);  // to an adapter's rank
@@ -25,18 +26,18 @@ struct Gpu {
 };
 
 inline constexpr Gpu kAnyGpu{
-    {sm80::kDecodeTileRows, true, sm80::run_decode, sm80::run_packed_decode, sm80::run_decode, sm80::run},
-    {sm80::kTileRows, true, sm80::run, sm80::run_packed, sm80::run_thin, sm80::run}};
+    {sm80::kDecodeTileRows, true, false, sm80::run_decode, sm80::run_packed_decode, sm80::run_decode, sm80::run},
+    {sm80::kTileRows, true, false, sm80::run, sm80::run_packed, sm80::run_thin, sm80::run}};
 
 #if MOECORE_SM90
 inline constexpr Gpu kHopper{
-    {sm80::kDecodeTileRows, true, sm80::run_decode, sm90::run_packed_decode, sm80::run_decode, sm90::run},
-    {sm90::kTileRows, false, sm90::run, sm90::run_packed, sm80::run_thin, sm90::run, sm90::run}};
+    {sm80::kDecodeTileRows, true, false, sm80::run_decode, sm90::run_packed_decode, sm80::run_decode, sm90::run},
+    {sm90::kTileRows, false, true, sm90::run, sm90::run_packed, sm80::run_thin, sm90::run, sm90::run}};
 #endif
 
 inline const Gpu& gpu_of(Launcher& launcher) {
 #if MOECORE_SM90
-  if (launcher.attribute(cudaDevAttrComputeCapabilityMajor) == 9 && !dev_option("MOECORE_DEV_SM80")) return kHopper;
+  if (launcher.attribute(cudaDevAttrComputeCapabilityMajor) == 9) return kHopper;
 #endif
   return kAnyGpu;
 }

@@ -62,7 +62,8 @@ inline void route(Launcher& launcher, const MoecoreCall& call, const RouterWorks
   run(launcher, Selection{scores, int(router.groups), int(router.top_groups),
                           static_cast<const float*>(router.selection_bias), static_cast<const uint8_t*>(router.mask),
                           Capacity{router.capacity_numerator, router.capacity_denominator, bool(router.drops_by_score)},
-                          workspace.ids, workspace.weights, workspace.scores, workspace.block_sums, static_cast<float*>(router.loss)});
+                          workspace.ids, workspace.weights, workspace.scores, workspace.block_sums,
+                          static_cast<float*>(router.loss)});
 }
 
 // Inference takes a long input in equal chunks, so that its workspace does not grow with it.
@@ -70,16 +71,18 @@ inline int64_t tokens_in_chunk(const MoecoreCall& call) {
   constexpr int64_t kBytes = 1000 << 20, kFewestRowsPerExpert = 1024;  // with fewer, ragged tiles would slow it down
   const Sizes sizes(call);
   if (call.keeps || sizes.slots == 0) return call.tokens;
-  const int64_t rows = std::max(kBytes / (2 * (sizes.intermediate + sizes.hidden + sizes.rank)),
-                                kFewestRowsPerExpert * sizes.experts);
+  const int64_t rows =
+      std::max(kBytes / (2 * (sizes.intermediate + sizes.hidden + sizes.rank)), kFewestRowsPerExpert * sizes.experts);
   const int64_t chunks = (sizes.slots + rows - 1) / rows;
   return (call.tokens + chunks - 1) / chunks;
 }
 
 inline int64_t forward_workspace_bytes(const MoecoreCall& call) {
-  MoecoreCall chunk = call;
+  MoecoreCall chunk = call, last = call;  // The last is the shortest, and so may cut its sums into more parts.
   chunk.tokens = tokens_in_chunk(call);
-  return RouterWorkspace(call).bytes + ForwardWorkspace(chunk).bytes;
+  last.tokens = call.tokens % std::max<int64_t>(chunk.tokens, 1);
+  return RouterWorkspace(call).bytes +
+         std::max(ForwardWorkspace(chunk).bytes, last.tokens ? ForwardWorkspace(last).bytes : 0);
 }
 
 inline void forward(Launcher& launcher, const MoecoreCall& call) {

@@ -18,7 +18,11 @@ inline Weights operand(const MoecoreMatrices& w, bool backward) {
 }
 
 inline Plane plane(const MoecorePlane& p) {
-  return {static_cast<const uint32_t*>(p.words), p.expert_stride, int(p.stride), int(p.row_shift), int(p.column_shift),
+  return {static_cast<const uint32_t*>(p.words),
+          p.expert_stride,
+          int(p.stride),
+          int(p.row_shift),
+          int(p.column_shift),
           int(p.word_shift)};
 }
 
@@ -76,7 +80,8 @@ class Pass {
   // Takes the product's rows down to the adapter's rank, into `low`. The product then sums over those columns too.
   void adapt(RowGemm& problem, const MoecoreProjection& projection, Element* low, Element* weighted_low = nullptr) {
     if (!projection.rank) return;
-    RowGemm thin{Epilogue::kStore, plan_, int(projection.rank), problem.k, problem.a, problem.a_stride, problem.gathers};
+    RowGemm thin{Epilogue::kStore, plan_,          int(projection.rank), problem.k, problem.a,
+                 problem.a_stride, problem.gathers};
     thin.b = {{operand(backward_ ? projection.lora_b : projection.lora_a, backward_)}};
     thin.scale = float(projection.lora_scale);
     thin.out = low;
@@ -101,8 +106,19 @@ class Pass {
     problem.out = rows;
     // Packed weights are rounded as they are decoded. Rounding these rows less makes up for it.
     problem.out_shares_exponents = problem.packing.format != Format::kPlain;
+    if (family_.cuts_depth && !problem.out_shares_exponents && problem.adapter.rank == 0) {
+      problem.depth_parts = sizes_.depth_parts(problem.k);
+    }
     multiply(problem);
-    return {plan_, sizes_.tokens, sizes_.choices, problem.n, rows, elements(out), weighted, problem.out_shares_exponents};
+    return {plan_,
+            sizes_.tokens,
+            sizes_.choices,
+            problem.n,
+            rows,
+            elements(out),
+            weighted,
+            problem.out_shares_exponents,
+            problem.depth_parts};
   }
 
   // Into the workspace, for the margin that it has before them.

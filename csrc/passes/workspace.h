@@ -47,6 +47,14 @@ struct Sizes {
 
   int64_t rows_of(int width) const { return int64_t(slots) * width; }
 
+  // Into how many parts the sum of a product that makes rows of `hidden` may be cut. With few and deep tiles, much of
+  // the GPU would otherwise idle while the last of them run.
+  int depth_parts(int k) const {
+    constexpr int kFewestColumns = 3072, kFewTiles = 1024, kMostParts = 4;
+    const int64_t tiles = int64_t(slots / sm90::kTileRows + experts) * ceil_div(hidden, sm90::kTileColumns);
+    return int(std::clamp<int64_t>(std::min<int64_t>(k / kFewestColumns, 2 * kFewTiles / tiles), 1, kMostParts));
+  }
+
   // Tensor maps of sorted rows begin a tile before them, and that address must exist. See ClippedRows.
   int64_t margin() const { return int64_t(sm90::kTileRows) * std::max({z_width, rank, logit_columns, kFp8Group}); }
 };
@@ -124,7 +132,7 @@ struct ForwardWorkspace {
     block_counts = arena.take<int>(kMaxSortBlocks * sizes.experts);
     low = arena.take<Element>(sizes.rows_of(sizes.rank));
     activations = arena.take<Element>(sizes.rows_of(sizes.intermediate));
-    expanded = arena.take<Element>(sizes.rows_of(sizes.hidden));
+    expanded = arena.take<Element>(sizes.rows_of(sizes.hidden) * sizes.depth_parts(sizes.intermediate));
     const auto fp8_rows = [&](int64_t rows, int width) {
       const int groups = ceil_div(width, kFp8Group);
       return Fp8Rows{arena.take<uint8_t>(rows * groups * kFp8Group), arena.take<float>(rows * groups), groups};
@@ -158,7 +166,8 @@ struct BackwardWorkspace {
     low = arena.take<Element>(sizes.rows_of(sizes.rank));
     dz = arena.take<Element>(sizes.rows_of(sizes.z_width));
     // The activations are done with before the rows of dx are made.
-    activations = expanded = arena.take<Element>(sizes.rows_of(std::max(sizes.intermediate, sizes.hidden)));
+    const int expanded_width = sizes.hidden * sizes.depth_parts(sizes.z_width);
+    activations = expanded = arena.take<Element>(sizes.rows_of(std::max(sizes.intermediate, expanded_width)));
     if (call.router.runs) {
       dweights = arena.take<float>(sizes.slots);
       d_logits = arena.take<Element>(int64_t(sizes.tokens) * sizes.logit_columns);

@@ -1,5 +1,5 @@
-// Each block looks after one expert. If that has too many slots, the block finds the priority of the last one that fits,
-// a byte at a time, and empties those after it. Slots of equal priority queue in their own order.
+// Each block looks after one expert. If that has too many slots, the block finds the priority of the last one that
+// fits, a byte at a time, and empties those after it. Slots of equal priority queue in their own order.
 #include "routing/scores.cuh"
 
 namespace moecore {
@@ -54,7 +54,9 @@ __global__ void __launch_bounds__(kDropThreads) drop_kernel(const __grid_constan
   }
 
   int tied = 0;
-  for_each_slot([&](bool is_own, uint32_t priority, int) { tied += __popc(__ballot_sync(kWholeWarp, is_own && priority == last)); });
+  for_each_slot([&](bool is_own, uint32_t priority, int) {
+    tied += __popc(__ballot_sync(kWholeWarp, is_own && priority == last));
+  });
   if (lane_index() == 0) ties[warp] = tied;
   __syncthreads();
   room -= __reduce_add_sync(kWholeWarp, lane_index() < warp ? ties[lane_index()] : 0);

@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(32 * kGradientWarps)
 
   const int64_t first_logit = int64_t(token) * experts;
   const int expert = lane < scoring.top_k ? scoring.chosen[int64_t(token) * scoring.top_k + lane] : -1;
-  const float d_weight = lane < scoring.top_k ? problem.d_weights[int64_t(token) * scoring.choices + lane] * scoring.scale : 0.0f;
+  const float d_weight =
+      lane < scoring.top_k ? problem.d_weights[int64_t(token) * scoring.choices + lane] * scoring.scale : 0.0f;
   float logits[kCount], gradient[kCount], of_choice = 0.0f;
   load_logits(scoring, token, logits);
 #pragma unroll
@@ -68,14 +69,17 @@ __global__ void __launch_bounds__(32 * kGradientWarps)
     of_choice = weight * (scoring.renormalize ? d_weight - mean : d_weight) *
                 slope_of_log_score(scoring.score, logit, log_score(scoring.score, logit));
 
-    const float tokens = problem.d_loss ? scoring.counts[2 * experts] : 1, per_token = problem.d_loss ? *problem.d_loss / tokens : 0;
-    const float by_softmax = (has_z ? 2 * scoring.z_loss * per_token * softmax.log_sum() : 0) - (weights_share_all ? mean : 0);
+    const float tokens = problem.d_loss ? scoring.counts[2 * experts] : 1,
+                per_token = problem.d_loss ? *problem.d_loss / tokens : 0;
+    const float by_softmax =
+        (has_z ? 2 * scoring.z_loss * per_token * softmax.log_sum() : 0) - (weights_share_all ? mean : 0);
     if (has_z || weights_share_all) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) gradient[i] += by_softmax * softmax(logits[i]);
     }
     if (balances) {
-      add_balance(scoring, logits, softmax, per_token * scoring.balance_loss * experts / (tokens * scoring.top_k), gradient);
+      add_balance(scoring, logits, softmax, per_token * scoring.balance_loss * experts / (tokens * scoring.top_k),
+                  gradient);
     }
   }
 

@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(32 * kFewWarps) few_logits_kernel(const __grid
   constexpr int kBatch = 8, kStep = 32 * kFewWarps;
   __shared__ float parts[kFewWarps][4][32];
   const int expert_tiles = ceil_div(problem.experts, kFewExperts), warp = threadIdx.x / 32, lane = lane_index();
-  const int token = blockIdx.x / expert_tiles * kFewTokens + lane / 4, first_expert = blockIdx.x % expert_tiles * kFewExperts;
+  const int token = blockIdx.x / expert_tiles * kFewTokens + lane / 4,
+            first_expert = blockIdx.x % expert_tiles * kFewExperts;
   const Element* weights = problem.weight + int64_t(min(first_expert + lane / 4, problem.experts - 1)) * problem.hidden;
   const int first_column = 32 * warp + lane % 4 * kVector;
   for (int column = first_column; column < problem.hidden; column += kStep) prefetch_to_l2(weights + column, true);
@@ -96,7 +97,8 @@ void run(Launcher& launcher, const Logits& problem) {
       using S = decltype(shape);
       launcher.launch<logits_kernel<T, S>>(name, {blocks(S::kM, S::kN), S::kThreads, S::kSharedBytes}, problem);
     };
-    if (problem.experts > Middle::kN && 2 * blocks(Large::kM, Large::kN) >= multiprocessors - 8) return launch_tiles(Large{});
+    if (problem.experts > Middle::kN && 2 * blocks(Large::kM, Large::kN) >= multiprocessors - 8)
+      return launch_tiles(Large{});
     if (blocks(kFewTokens, kFewExperts) > 4 * multiprocessors) return launch_tiles(Middle{});
     launcher.launch<few_logits_kernel<T>>(name, {blocks(kFewTokens, kFewExperts), 32 * kFewWarps}, problem);
   });

@@ -59,7 +59,7 @@ struct LogitGradient {
   float* wide_out;      // [tokens, experts]. Where it is null:
   Element* narrow_out;  // with the experts rounded up to a multiple of 8
   bool is_bfloat16;
-  Plan plan;            // is filled in, for one expert that has every token
+  Plan plan;  // is filled in, for one expert that has every token
 };
 
 void run(Launcher& launcher, const Logits& problem);

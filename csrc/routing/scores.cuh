@@ -67,7 +67,9 @@ struct Softmax {
 };
 
 __device__ inline float score_of(Score score, float logit, const Softmax& softmax) {
-  return score == Score::kSoftmax ? softmax(logit) : score == Score::kSigmoid ? sigmoid(logit) : expf(log_score(score, logit));
+  return score == Score::kSoftmax   ? softmax(logit)
+         : score == Score::kSigmoid ? sigmoid(logit)
+                                    : expf(log_score(score, logit));
 }
 
 // Past the last expert it is minus infinity, whose every score is zero.

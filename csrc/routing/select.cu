@@ -6,7 +6,9 @@
 namespace moecore {
 
 template <int kCount>
-constexpr int kSelectWarps = kCount <= 8 ? 32 : kCount <= 16 ? 16 : 8;  // by their registers
+constexpr int kSelectWarps = kCount <= 8    ? 32
+                             : kCount <= 16 ? 16
+                                            : 8;  // by their registers
 
 // Groups rank by the sum of their two best merits. Those outside the best get minus infinity.
 template <int kCount>
@@ -24,7 +26,8 @@ __device__ inline void keep_best_groups(const Selection& problem, uint32_t* own_
   }
   __syncwarp();
   for (int distance = 1; distance < sharers; distance *= 2) {
-    const uint32_t best = __shfl_xor_sync(kWholeWarp, first, distance), next = __shfl_xor_sync(kWholeWarp, second, distance);
+    const uint32_t best = __shfl_xor_sync(kWholeWarp, first, distance),
+                   next = __shfl_xor_sync(kWholeWarp, second, distance);
     second = max(max(second, next), min(first, best)), first = max(first, best);
   }
   const uint32_t merit = key_of(value_of(first) + (size > 1 ? value_of(second) : 0.0f));
@@ -70,7 +73,8 @@ __global__ void __launch_bounds__(32 * kSelectWarps<kCount>) select_kernel(const
   __shared__ int counts[32 * kCount + 1];  // and then the tokens
   const Scoring& scoring = problem.scoring;
   const int experts = scoring.experts, warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = lane_index();
-  const bool sums_probabilities = problem.loss && scoring.balance_loss != 0, sums_z = problem.loss && scoring.z_loss != 0;
+  const bool sums_probabilities = problem.loss && scoring.balance_loss != 0,
+             sums_z = problem.loss && scoring.z_loss != 0;
   const bool ranks_scores = problem.bias || problem.groups, is_softmax = scoring.score == Score::kSoftmax;
   const bool keeps_scores = problem.capacity.drops_by_score;
   for (int i = threadIdx.x; i <= experts; i += blockDim.x) counts[i] = 0;
@@ -83,8 +87,10 @@ __global__ void __launch_bounds__(32 * kSelectWarps<kCount>) select_kernel(const
     float logits[kCount], biases[kCount];
     load_logits(scoring, token, logits);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) biases[i] = problem.bias && 32 * i + lane < experts ? problem.bias[32 * i + lane] : 0.0f;
-    const bool needs_softmax = sums_z || (is_softmax && (ranks_scores || sums_probabilities || !scoring.renormalize || keeps_scores));
+    for (int i = 0; i < kCount; ++i)
+      biases[i] = problem.bias && 32 * i + lane < experts ? problem.bias[32 * i + lane] : 0.0f;
+    const bool needs_softmax =
+        sums_z || (is_softmax && (ranks_scores || sums_probabilities || !scoring.renormalize || keeps_scores));
     const Softmax softmax = needs_softmax ? Softmax(logits) : Softmax();
 
     uint32_t keys[kCount];
@@ -97,7 +103,9 @@ __global__ void __launch_bounds__(32 * kSelectWarps<kCount>) select_kernel(const
     } else if (scoring.score == Score::kSigmoid) {
       rank_by([&](int i) { return sigmoid(logits[i]) + biases[i]; });
     } else {
-      rank_by([&](int i) { return __fadd_rn(is_softmax ? softmax(logits[i]) : expf(log_score(scoring.score, logits[i])), biases[i]); });
+      rank_by([&](int i) {
+        return __fadd_rn(is_softmax ? softmax(logits[i]) : expf(log_score(scoring.score, logits[i])), biases[i]);
+      });
     }
     if (problem.groups) keep_best_groups(problem, of_warps[warp], keys);
     const int expert = take_best(keys, scoring.top_k);
@@ -144,7 +152,8 @@ struct Totals {
 
 constexpr int kTotalThreads = 1024;
 
-// One block adds up the blocks' sums, and works out the loss. Where there are threads to spare, several share an expert.
+// One block adds up the blocks' sums, and works out the loss. Where there are threads to spare, several share an
+// expert.
 __global__ void __launch_bounds__(kTotalThreads) totals_kernel(const __grid_constant__ Totals problem) {
   __shared__ int counts[kTotalThreads + 1];
   __shared__ float sums[kTotalThreads + 1], of_warps[32];
@@ -185,7 +194,9 @@ __global__ void __launch_bounds__(kTotalThreads) totals_kernel(const __grid_cons
   if (threadIdx.x > 0) return;
   scoring.counts[2 * experts] = tokens;
   if (selection.loss) {
-    *selection.loss = (scoring.balance_loss * experts * balance / (divisor * scoring.top_k) + scoring.z_loss * sums[experts]) / divisor;
+    *selection.loss =
+        (scoring.balance_loss * experts * balance / (divisor * scoring.top_k) + scoring.z_loss * sums[experts]) /
+        divisor;
   }
 }
 
@@ -196,7 +207,8 @@ void run(Launcher& launcher, const Selection& problem) {
     const int warps = std::clamp(ceil_div(scoring.tokens, kMaxRouterBlocks), 1, kSelectWarps<kCount>);
     const int blocks = std::clamp(ceil_div(scoring.tokens, warps), 1, kMaxRouterBlocks);
     launcher.launch<select_kernel<kCount>>("choosing experts", {blocks, 32 * warps}, problem);
-    if (scoring.counts) launcher.launch<totals_kernel>("the router's totals", {1, kTotalThreads}, Totals{problem, blocks});
+    if (scoring.counts)
+      launcher.launch<totals_kernel>("the router's totals", {1, kTotalThreads}, Totals{problem, blocks});
   });
   if (problem.capacity.numerator) drop_slots(launcher, problem);
 }

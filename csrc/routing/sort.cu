@@ -175,7 +175,8 @@ void run(Launcher& launcher, const Sort& problem) {
   constexpr int kWarpCounters = 8192;      // keeps a block within every GPU's shared memory
   const int slots = problem.plan.slots, experts = problem.plan.experts;
   const int most_blocks = slots <= kSlotsForOneBlock ? 1 : std::min(kMaxSortBlocks, ceil_div(slots, 256));
-  const int warps = std::min(std::clamp(ceil_div(slots, 32 * most_blocks), 4, 32), std::max(2, kWarpCounters / experts));
+  const int warps =
+      std::min(std::clamp(ceil_div(slots, 32 * most_blocks), 4, 32), std::max(2, kWarpCounters / experts));
   const SortJob job{problem, 32 * std::max(1, ceil_div(slots, most_blocks * warps * 32))};
   const int blocks = std::max(1, ceil_div(slots, warps * job.slots_per_warp));
   if (blocks > 1) launcher.launch<count_kernel>("counting slots", {blocks, 32 * warps, 4 * experts}, job);

@@ -27,13 +27,14 @@ struct Shape {
 using ThinShape = Shape<kTileRows, 32, 64, 4, 1, 3>;
 constexpr int kMostThinColumns = 2 * ThinShape::kN;
 
-// For experts with many rows: the largest tile of which a multiprocessor holds eight warps.
-template <class Body>
+// For experts with many rows: the largest tile of which a multiprocessor holds eight warps. Where both operands have a
+// place in registers for each row, a step of 64 columns would not leave enough of them.
+template <bool kBothKMajor, class Body>
 auto with_large_shape(Launcher& launcher, Body body) {
-  using Wide = Shape<kTileRows, 256, 64, 2, 4, 3>;   // sm_80, sm_90 and sm_100
-  using Small = Shape<kTileRows, 128, 32, 2, 2, 3>;  // sm_86, sm_89 and sm_120
-  if (dev_option("MOECORE_DEV_SM80") == 2) return body(Small{});
-  return launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= Wide::kSharedBytes ? body(Wide{}) : body(Small{});
+  using Wide = Shape<kTileRows, 256, kBothKMajor ? 32 : 64, 2, 4, kBothKMajor ? 6 : 3>;  // sm_80, sm_90 and sm_100
+  using Small = Shape<kTileRows, 128, 32, 2, 2, 3>;                                      // sm_86, sm_89 and sm_120
+  const bool fits = launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= Wide::kSharedBytes;
+  return fits ? body(Wide{}) : body(Small{});
 }
 
 // How a block's threads share the copy of a kRows by kColumns tile: each has one column in kPasses rows.
@@ -46,6 +47,13 @@ struct TileCopy {
   __device__ static int column() { return threadIdx.x % kVectors * kVector; }
   __device__ static int row(int pass) { return threadIdx.x / kVectors + pass * kRowsPerPass; }
   __device__ static uint32_t offset(int pass) { return swizzled<kVectors>(row(pass), threadIdx.x % kVectors); }
+
+  // A pass's offset from that of the first, in lines of kLineVectors, with at most one instruction.
+  template <int kLineVectors = kVectors>
+  __device__ static uint32_t after(uint32_t first, int pass) {
+    static_assert(kRowsPerPass % 8 == 0 || kLineVectors >= 8);
+    return (first ^ pass * kRowsPerPass % 8 * 16) + pass * kRowsPerPass * kLineVectors * 16;
+  }
 };
 
 // Four 8x8 matrices, of which each lane names one row.
@@ -65,8 +73,9 @@ __device__ inline void load_matrices(uint32_t (&fragment)[4], uint32_t row) {
 // This lane names the matrix at `outer` (a row of A or a column of B) and `depth`.
 template <bool kKMajor, int kOuter, int kDepth>
 __device__ inline void load_matrices(uint32_t (&fragment)[4], uint32_t tile, int outer, int depth) {
-  load_matrices<!kKMajor>(fragment, tile + (kKMajor ? swizzled<kDepth / kVector>(outer + threadIdx.x % 8, depth / kVector)
-                                                    : swizzled<kOuter / kVector>(depth + threadIdx.x % 8, outer / kVector)));
+  load_matrices<!kKMajor>(fragment,
+                          tile + (kKMajor ? swizzled<kDepth / kVector>(outer + threadIdx.x % 8, depth / kVector)
+                                          : swizzled<kOuter / kVector>(depth + threadIdx.x % 8, outer / kVector)));
 }
 
 #define MOECORE_MMA(type)                                                    \
@@ -119,7 +128,8 @@ struct Part {
   __device__ bool has(int pass) const { return pass % count == index; }
 };
 
-// request(stage, step, part) asks for a step's operands. It is also called past the last step, and must read nothing then.
+// request(stage, step, part) asks for a step's operands. It is also called past the last step, and must read nothing
+// then.
 template <class T, class S>
 class Product {
  public:
@@ -157,7 +167,8 @@ class Product {
           reading = reading + 1 == S::kStages ? 0 : reading + 1;
         }
         fragments[(slice + 1) % 2].load(ring + reading * S::kStageBytes, (slice + 1) % kSlices * 16);
-        if (slice < kSlices - 1) request(ring + writing * S::kStageBytes, step + S::kStages - 1, Part{slice, kSlices - 1});
+        if (slice < kSlices - 1)
+          request(ring + writing * S::kStageBytes, step + S::kStages - 1, Part{slice, kSlices - 1});
         const auto& now = fragments[slice % 2];
 #pragma unroll
         for (int m = 0; m < S::kWarpM / 16; ++m) {

@@ -22,7 +22,6 @@ template <class S, int kRows, bool kStreams = false>
 class KMajorOperand {
   using Copy = TileCopy<S::kThreads, kRows, S::kK>;
   static constexpr int kLineVectors = Copy::kVectors < 8 ? Copy::kVectors : 8;
-  static_assert(Copy::kRowsPerPass % 8 == 0, "every pass has the same swizzle");
 
  public:
   // The tile has `rows` rows, of which row i is row_at(i) of `data`.
@@ -45,8 +44,8 @@ class KMajorOperand {
 #pragma unroll
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
       if (!part.has(pass)) continue;
-      request_vector<kStreams>(tile + pass * Copy::kRowsPerPass * kLineVectors * 16, offset_,
-                               at_place(first, places_[pass]), pass * Copy::kRowsPerPass < rows);
+      request_vector<kStreams>(tile, Copy::template after<kLineVectors>(offset_, pass), at_place(first, places_[pass]),
+                               pass * Copy::kRowsPerPass < rows);
     }
   }
 
@@ -78,13 +77,11 @@ class NMajorOperand {
         rows_(rows - Copy::row(0)) {}
 
   __device__ __forceinline__ void request(uint32_t tile, int step, Part part = {}) const {
-    static_assert(Copy::kRowsPerPass % 8 == 0, "every pass has the same swizzle");
 #pragma unroll
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
       const int row = step * S::kK + pass * Copy::kRowsPerPass;
       if (!part.has(pass)) continue;
-      request_vector<kStreams>(tile + pass * Copy::kRowsPerPass * 2 * S::kN, offset_, at_place(top_, row * stride_),
-                               row < rows_);
+      request_vector<kStreams>(tile, Copy::after(offset_, pass), at_place(top_, row * stride_), row < rows_);
     }
   }
 

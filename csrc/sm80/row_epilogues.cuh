@@ -50,7 +50,8 @@ struct RowEpilogue {
       Floats values = bias;
       add_scaled(values, result.at(row, Share::column()), problem.scale);
       if (problem.adds) add_scaled(values, unpack<T>(load_vector(problem.out + place)), 1.0f);
-      store_vector(problem.out + place, problem.out_shares_exponents ? pack_with_shared_exponent(values) : pack<T>(values));
+      store_vector(problem.out + place,
+                   problem.out_shares_exponents ? pack_with_shared_exponent(values) : pack<T>(values));
       if (problem.weighted_out) {
         Floats weighted{};
         add_scaled(weighted, values, problem.plan.rows[tile.first_row + row].weight);

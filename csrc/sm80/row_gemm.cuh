@@ -57,8 +57,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksAtOnce)
   const EarlyTile early(problem, place.down);
   const int expert = early.expert;
   int steps = expert < 0 ? 0 : ceil_div(problem.k, S::kK);
-  auto b =
-      weights_operand<S, kBKMajor, kStreamsB>(problem, problem.b.of(expert), problem.k, problem.b.index_of(expert), place.across);
+  auto b = weights_operand<S, kBKMajor, kStreamsB>(problem, problem.b.of(expert), problem.k, problem.b.index_of(expert),
+                                                   place.across);
 #pragma unroll 1
   for (int step = 0; step < min(steps, S::kStages - 1); ++step) {
     b.request(ring + step * S::kStageBytes + S::kABytes, step);
@@ -92,15 +92,11 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksAtOnce)
   });
 }
 
-template <class S, bool kStreamsB = false, bool kIsThin = false>
+template <class S, bool kBKMajor, bool kStreamsB = false, bool kIsThin = false>
 int launch_row_gemm(Launcher& launcher, const char* name, const RowGemm& problem) {
   const Grid grid{int64_t(problem.plan.max_tiles) * ceil_div(problem.b_width(), S::kN), S::kThreads, S::kSharedBytes};
   launcher.with_element_type([&](auto type) {
-    if (problem.k_major()) {
-      launcher.launch<row_gemm_kernel<decltype(type), S, true, kStreamsB, kIsThin>>(name, grid, problem);
-    } else {
-      launcher.launch<row_gemm_kernel<decltype(type), S, false, kStreamsB, kIsThin>>(name, grid, problem);
-    }
+    launcher.launch<row_gemm_kernel<decltype(type), S, kBKMajor, kStreamsB, kIsThin>>(name, grid, problem);
   });
   return S::kN;
 }

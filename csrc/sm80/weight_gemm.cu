@@ -21,11 +21,10 @@ class SummedOperand {
   }
 
   __device__ __forceinline__ void request_next(uint32_t tile, Part part) {
-    static_assert(Copy::kRowsPerPass % 8 == 0, "every pass has the same swizzle");
 #pragma unroll
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
       if (!part.has(pass)) continue;
-      copy_async(tile + offset_ + pass * Copy::kRowsPerPass * 2 * kWidth, at_place(top_, rows_[pass] * stride_),
+      copy_async(tile + Copy::after(offset_, pass), at_place(top_, rows_[pass] * stride_),
                  pass * Copy::kRowsPerPass < end_ - row_);
     }
     if (part.index < part.count - 1) return;
@@ -96,7 +95,7 @@ void launch_weight_gemm(Launcher& launcher, WeightGemm problem) {
 
 void run(Launcher& launcher, const WeightGemm& problem, const Combine& beside) {
   moecore::run(launcher, beside);
-  with_large_shape(launcher, [&](auto shape) { launch_weight_gemm<decltype(shape)>(launcher, problem); });
+  with_large_shape<false>(launcher, [&](auto shape) { launch_weight_gemm<decltype(shape)>(launcher, problem); });
 }
 
 void run_thin(Launcher& launcher, const WeightGemm& problem) {

@@ -25,7 +25,7 @@ struct alignas(16) Tile {
   int column_tile;
   int first_row, rows;            // of the output
   int steps;                      // none when the work has run out
-  int first_summed, summed_rows;  // of a weight gradient
+  int first_summed, summed_rows;  // of a weight gradient; in a product of rows, its first step and its part of the sum
   int shares_b;                   // with the other block of the cluster, so that each fetches half
 };
 

@@ -1,5 +1,6 @@
 // FP8 weights times FP8 activations. Two codes pass for one 16-bit element, so the plain products' feeding warps serve:
-// a step is one group of 128. The tensor cores keep only 14 bits of a sum, so each step's is scaled and added in float32.
+// a step is one group of 128. The tensor cores keep only 14 bits of a sum, so each step's is scaled and added in
+// float32.
 #include "common/activation.cuh"
 #include "sm90/row_job.cuh"
 #include "sm90/store_epilogue.cuh"
@@ -43,7 +44,8 @@ __global__ void __launch_bounds__(kCastThreads) fp8_cast_kernel(const __grid_con
   const int column = int(index - token * 8 * problem.out.groups) * 16;
   wait_for_previous_kernel();
   const auto load = [&](int at) {
-    return unpack<T>(token < problem.tokens && at < problem.width ? load_vector(problem.x + token * problem.stride + at) : uint4{});
+    return unpack<T>(token < problem.tokens && at < problem.width ? load_vector(problem.x + token * problem.stride + at)
+                                                                  : uint4{});
   };
   const Floats a = load(column), b = load(column + kVector);
   float largest = 0.0f;
@@ -87,7 +89,7 @@ class Fp8MathWarp : StageReader {
     TicketReader tickets(shared_);
     for (Tile tile; (tile = same_in_all_lanes(tickets.next())).steps > 0;) {
       turn_ = same_in_all_lanes(turn_);
-      tile.rows > warpgroup_ * kWarpgroupRows ? multiply(tile) : sit_out(tile);
+      tile.rows > warpgroup_* kWarpgroupRows ? multiply(tile) : sit_out(tile);
     }
     wait_until_stores_have_read();
   }
@@ -111,8 +113,10 @@ class Fp8MathWarp : StageReader {
     float of_rows[2], of_weights;
     const auto read_scales = [&](int step) {
       const int last = tile.steps - 1;
-      for (int lower = 0; lower < 2; ++lower) of_rows[lower] = job_.rows.scales[row_places[lower] + min(step + quarter, last)];
-      of_weights = job_.scales_whole_rows ? 1.0f : weight_scale(tile, 64 * quarter, min(step + lane_index() / 4 % 4, last));
+      for (int lower = 0; lower < 2; ++lower)
+        of_rows[lower] = job_.rows.scales[row_places[lower] + min(step + quarter, last)];
+      of_weights =
+          job_.scales_whole_rows ? 1.0f : weight_scale(tile, 64 * quarter, min(step + lane_index() / 4 % 4, last));
     };
     read_scales(0);
 
@@ -126,7 +130,8 @@ class Fp8MathWarp : StageReader {
         float part[Accumulators::kBlocks * 2];
         start_fp8_products(part, a_panel_ + stage, b_panels_ + stage + half * (kBBytes / 2 / 16));
         if (half == 0) {
-          for (int lower = 0; lower < 2; ++lower) row_scales[lower] = __shfl_sync(kWholeWarp, of_rows[lower], step % 4, 4);
+          for (int lower = 0; lower < 2; ++lower)
+            row_scales[lower] = __shfl_sync(kWholeWarp, of_rows[lower], step % 4, 4);
           weight_scales = of_weights;
           if (step % 4 == 3) read_scales(step + 1);
         }
@@ -137,7 +142,8 @@ class Fp8MathWarp : StageReader {
         if (half == 1) free_stage(turn_ - 1);
 #pragma unroll
         for (int i = 0; i < 64; ++i) {
-          sums.values[64 * half + i] = fmaf(part[i], row_scales[i / 2 % 2] * (i < 32 ? left : right), sums.values[64 * half + i]);
+          sums.values[64 * half + i] =
+              fmaf(part[i], row_scales[i / 2 % 2] * (i < 32 ? left : right), sums.values[64 * half + i]);
         }
       }
     }
@@ -186,7 +192,8 @@ struct Fp8ActivateEpilogue {
     if (problem.bias) add_bias<T>(sums, problem, tile);
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
-      const int lower = i % 2, part = i / 2, group = tile.column_tile * kGroups + part, row = 8 * lower + lane_index() / 4;
+      const int lower = i % 2, part = i / 2, group = tile.column_tile * kGroups + part,
+                row = 8 * lower + lane_index() / 4;
       // Of each 16 columns a lane makes 2t, 2t + 8, 2t + 1 and 2t + 9 or, if interleaved, t, t + 8, t + 4 and t + 12.
       float values[32], largest = 0.0f;
       with_function<T>(activation, [&](auto function) {
@@ -217,7 +224,8 @@ struct Fp8ActivateEpilogue {
         const uint32_t target = staging + swizzled<8>(16 * part + row, vector);
         if (activation.interleaved) {
           asm volatile("st.shared.b16 [%0], %1;\n st.shared.b16 [%0 + 8], %2;" ::"r"(target + lane_index() % 4 * 2),
-                       "h"(uint16_t(codes)), "h"(uint16_t(codes >> 16)) : "memory");
+                       "h"(uint16_t(codes)), "h"(uint16_t(codes >> 16))
+                       : "memory");
         } else {
           asm volatile("st.shared.b32 [%0], %1;" ::"r"(target + lane_index() % 4 * 4), "r"(codes) : "memory");
         }
@@ -229,7 +237,8 @@ struct Fp8ActivateEpilogue {
       const int line = 4 * i + lane_index() / 8, row = line % 16, group = tile.column_tile * kGroups + line / 16;
       const uint4 codes = read_shared(staging + swizzled<8>(line, lane_index() % 8));
       if (row >= own.rows || group >= out.groups) continue;
-      reinterpret_cast<uint4*>(out.codes)[(int64_t(own.first_row + row) * out.groups + group) * 8 + lane_index() % 8] = codes;
+      reinterpret_cast<uint4*>(out.codes)[(int64_t(own.first_row + row) * out.groups + group) * 8 + lane_index() % 8] =
+          codes;
     }
     __syncwarp();
   }

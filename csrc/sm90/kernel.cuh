@@ -79,7 +79,8 @@ inline int count_clusters(Launcher& launcher) {
 template <class T, class Epilogue, template <class, class, class> class Math = MathWarp, class Job>
 void launch_gemm(Launcher& launcher, const char* name, const Job& job) {
   const Grid grid{count_clusters(launcher) * kClusterBlocks, kThreads, sizeof(Shared)};
-  launcher.launch<gemm_kernel<Math<T, Job, Epilogue>, Job, Epilogue>>(name, grid, Arguments<Job, Epilogue>{job, {launcher, job.problem}});
+  launcher.launch<gemm_kernel<Math<T, Job, Epilogue>, Job, Epilogue>>(
+      name, grid, Arguments<Job, Epilogue>{job, {launcher, job.problem}});
 }
 
 }  // namespace moecore::sm90

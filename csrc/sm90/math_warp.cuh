@@ -66,7 +66,6 @@ class MathWarp : StageReader {
     while (true) {
       const Tile tile = same_in_all_lanes(tickets.next());
       turn_ = same_in_all_lanes(turn_);
-      if constexpr (Job::kWeightGradient) job_.prefetch_target(tile);
       if (tile.rows > warpgroup_ * kWarpgroupRows) {
         if (Epilogue::kHasNarrowTiles && job_.is_narrow(tile)) {
           multiply<true>(tile);

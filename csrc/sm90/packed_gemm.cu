@@ -10,13 +10,15 @@ struct WgmmaEngine {
   static constexpr int kStagesInUse = 2;
   float sums[2][kRows / 2] = {};
 
-  __device__ __forceinline__ void multiply(packed::Fragments& weights, uint32_t panel, int half) {
+  __device__ __forceinline__ void multiply(float (&sums)[2][kRows / 2], packed::Fragments& weights, uint32_t panel,
+                                           int half) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(weights[i / 8][i / 4 % 2][i % 4]));
     begin_products();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      start_from_registers<T>(sums[i % 2], weights[i % 2][i / 2], describe_slice<true>(descriptor_start(panel), 2 * half + i / 2));
+      start_from_registers<T>(sums[i % 2], weights[i % 2][i / 2],
+                              describe_slice<true>(descriptor_start(panel), 2 * half + i / 2));
     }
     commit_products();
     wait_for_products<1>();  // Anywhere later, ptxas would wait after every product.
@@ -31,7 +33,7 @@ struct WgmmaEngine {
 
 template <bool kTransposed>
 static int launch_packed(Launcher& launcher, const RowGemm& problem) {
-  using S = packed::Shape<4, 1, 112 * 1024, kTransposed, true>;
+  using S = packed::Shape<4, 1, 113 * 1024, kTransposed, true>;
   return packed::launch<S, WgmmaEngine, kTileRows / 2, kTileRows, 2>(launcher, problem);
 }
 

@@ -23,7 +23,13 @@ struct RowJob {
         own_steps(ceil_div(gemm.k, kDepth)),
         adapter_steps(ceil_div(gemm.adapter.rank, kDepth)) {
     const int width = gemm.b_width(), experts = gemm.plan.experts, slots = gemm.plan.slots, rank = gemm.adapter.rank;
-    schedule = {gemm.plan, gemm.work_counter, ceil_div(width, kTileColumns), own_steps + adapter_steps, 0, band_bytes(launcher)};
+    schedule = {gemm.plan,
+                gemm.work_counter,
+                ceil_div(width, kTileColumns),
+                own_steps + adapter_steps,
+                0,
+                band_bytes(launcher),
+                gemm.depth_parts};
     const auto map_of = [&](const Weights& b, int k, int matrices) {
       return make_map(launcher, b.data, {kBKMajor ? k : width, kBKMajor ? width : k, matrices},
                       {b.stride, b.expert_stride}, kBKMajor ? kBoxColumns : kDepth);
@@ -44,6 +50,7 @@ struct RowJob {
 
   __device__ void fetch(Shared& shared, uint32_t turn, const Tile& tile, int step) const {
     Barrier& landed = shared.stage_ring.full(turn);
+    step += tile.first_summed;
     const bool adapts = step >= own_steps, fetches_a = !kGathers || adapts;
     const int depth = (adapts ? step - own_steps : step) * kDepth, matrix = problem.b.index_of(tile.expert);
     const CUtensorMap& b_map = adapts ? adapter_b_map : b_maps[problem.b.is_shared(tile.expert)];
@@ -61,11 +68,9 @@ struct RowJob {
 
 template <class T, class Epilogue, bool kGathers>
 void launch_row_gemm(Launcher& launcher, const char* name, const RowGemm& problem) {
-  if (problem.k_major()) {
-    launch_gemm<T, Epilogue>(launcher, name, RowJob<kGathers, true>(launcher, problem));
-  } else {
-    launch_gemm<T, Epilogue>(launcher, name, RowJob<kGathers, false>(launcher, problem));
-  }
+  with_layout(problem, [&](auto k_major) {
+    launch_gemm<T, Epilogue>(launcher, name, RowJob<kGathers, decltype(k_major)::value>(launcher, problem));
+  });
 }
 
 template <template <class T, ActivationKind kKind> class Epilogue>

@@ -12,10 +12,10 @@ struct Schedule {
   Plan plan;
   int* work_counter;
   int column_tiles;
-  int steps;           // of a product of rows
-  int output_rows;     // of a weight gradient
+  int steps;        // of a product of rows
+  int output_rows;  // of a weight gradient
   int band_bytes;
-  int shares = 1;
+  int shares = 1;         // of each expert's rows in a weight gradient, and otherwise of its steps
   int late_clusters = 0;  // the first ones, which have other work before this
 };
 
@@ -107,8 +107,8 @@ class Scheduler {
     const int place = window_ + lane_index();
     int units = 0;
     if (place < places()) {
-      const Share share =
-          kWeightGradient ? schedule_.plan.share_at(place, schedule_.shares) : schedule_.plan.rows_of(place);
+      const Share share = kWeightGradient ? schedule_.plan.share_at(place, schedule_.shares)
+                                          : schedule_.plan.rows_of(place / schedule_.shares);
       expert_ = share.index, first_row_ = share.first_row, rows_ = share.rows;
       units = count_units(row_tiles_of(rows_), schedule_.column_tiles);
     }
@@ -127,7 +127,10 @@ class Scheduler {
     unit -= of_owner(end_unit_) - count_units(row_tiles, schedule_.column_tiles);
 
     // An expert with no rows sums one step of zeros.
-    const int steps = kWeightGradient ? max(1, ceil_div(rows, kDepth)) : schedule_.steps;
+    const int part = (window_ + __ffs(later) - 1) % schedule_.shares,
+              first_step = part * schedule_.steps / schedule_.shares;
+    const int steps =
+        kWeightGradient ? max(1, ceil_div(rows, kDepth)) : (part + 1) * schedule_.steps / schedule_.shares - first_step;
     constexpr int kFewestPairs = 8;  // about square, in a wave of tiles that are too deep for L2 to hold
     const int pairs_that_fit = max(kFewestPairs, schedule_.band_bytes / (kClusterBlocks * kABytes) / steps);
     const Place place = place_unit(unit, rank_in_cluster(), row_tiles, schedule_.column_tiles, pairs_that_fit);
@@ -137,8 +140,8 @@ class Scheduler {
             kWeightGradient ? top : first_row + top,
             place.column_tile < schedule_.column_tiles ? min(kTileRows, remaining) : 0,
             steps,
-            first_row,
-            rows,
+            kWeightGradient ? first_row : first_step,
+            kWeightGradient ? rows : part,
             place.shares_b};
   }
 

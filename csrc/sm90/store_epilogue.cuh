@@ -13,15 +13,17 @@ class StoreEpilogue : public RowWriter<T> {
 
   struct Outputs : Destination {
     Outputs(Launcher& launcher, const RowGemm& problem)
-        : Destination(sorted_rows(launcher, problem.plan, problem.out, problem.n, problem.n)) {}
+        : Destination(launcher, problem.out, {problem.n, problem.plan.slots, problem.depth_parts},
+                      {problem.n, int64_t(problem.n) * problem.plan.slots}) {}
   };
 
   __device__ StoreEpilogue(const RowGemm& problem, const Outputs& outputs, Shared& shared, int warp)
       : RowWriter<T>(shared, warp, problem.adds), problem_(problem), outputs_(outputs) {}
 
   __device__ __forceinline__ void take(Accumulators& sums, const Tile& tile) {
-    if (problem_.bias) add_bias<T>(sums, problem_, tile);
-    RowWriter<T>::take(sums, tile, outputs_, 0);
+    const int part = same_in_all_lanes(tile.summed_rows);
+    if (problem_.bias && part == 0) add_bias<T>(sums, problem_, tile);
+    RowWriter<T>::take(sums, tile, outputs_, part);
   }
 
  private:

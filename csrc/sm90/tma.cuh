@@ -20,9 +20,9 @@ inline CUtensorMap make_map(Launcher& launcher, const Element* data, std::array<
   const cuuint32_t box[] = {kPanel, cuuint32_t(box_rows), 1}, unit_steps[] = {1, 1, 1};
   CUtensorMap map{};
   const bool made =
-      encode && encode(&map, type, 3, const_cast<Element*>(data), extents, bytes, box,
-                       unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+      encode && encode(&map, type, 3, const_cast<Element*>(data), extents, bytes, box, unit_steps,
+                       CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
   if (!made) launcher.check(cudaErrorInvalidValue, "describing a tensor to the copy engine");
   return map;
 }
@@ -73,9 +73,10 @@ __device__ inline void show_to_copy_engine() { asm volatile("fence.proxy.async.s
 // The whole warp calls these three. One lane of it stores, always the same, and with no branch.
 // A box that `adds` is the only one to touch its place, so the sum does not depend on timing.
 __device__ inline void store_box(uint32_t source, const CUtensorMap& map, Coordinates at, bool adds) {
-#define MOECORE_STORE_BOX(instruction)                                                                       \
-  asm volatile("{.reg .pred chosen;\n elect.sync _|chosen, 0xffffffff;\n @chosen " instruction               \
-               ".bulk_group [%0, {%1, %2, %3}], [%4];}" ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(source) \
+#define MOECORE_STORE_BOX(instruction)                                                         \
+  asm volatile("{.reg .pred chosen;\n elect.sync _|chosen, 0xffffffff;\n @chosen " instruction \
+               ".bulk_group [%0, {%1, %2, %3}], [%4];}" ::"l"(&map),                           \
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(source)                                    \
                : "memory")
   if (adds) {
     MOECORE_STORE_BOX("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.tile");

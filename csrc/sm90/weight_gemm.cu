@@ -17,25 +17,14 @@ struct WeightJob {
   WeightJob(Launcher& launcher, const WeightGemm& gemm, const SideCombine& combine)
       : b_maps{SummedRows::map(launcher, gemm.right.data, gemm.plan.slots, gemm.right.width, gemm.right.stride)},
         problem(gemm),
-        schedule{gemm.plan, gemm.work_counter, ceil_div(gemm.right.width, kTileColumns), 0, gemm.left.width,
-                 band_bytes(launcher), gemm.shares, combine.clusters},
+        schedule{gemm.plan,   gemm.work_counter, ceil_div(gemm.right.width, kTileColumns),
+                 0,           gemm.left.width,   band_bytes(launcher),
+                 gemm.shares, combine.clusters},
         gathered{gemm.left.data, gemm.left.stride, gemm.left.width},
         side(combine) {}
 
   __device__ bool is_narrow(const Tile& tile) const {
     return problem.right.width - tile.column_tile * kTileColumns <= kTileColumns / 2;
-  }
-
-  // By the multiplying warps, as they start a tile: what it will be added to is then in L2.
-  __device__ void prefetch_target(const Tile& tile) const {
-    const Gradient& out = problem.out.of(tile.expert);
-    if (!out.adds) return;
-    const int left = tile.column_tile * kTileColumns, columns = min(kTileColumns, problem.right.width - left);
-    const int thread = threadIdx.x - 32 * kFirstMathWarp, bytes = out.is_float32 ? 4 : 2;
-    if (thread >= (problem.transposed ? columns : tile.rows)) return;
-    const int64_t place = problem.transposed ? (left + thread) * out.stride + tile.first_row : (tile.first_row + thread) * out.stride + left;
-    const char* line = static_cast<const char*>(out.data) + (problem.out.index_of(tile.expert) * out.expert_stride + place) * bytes;
-    for (int i = 0; i < (problem.transposed ? tile.rows : columns) * bytes; i += 128) prefetch_to_l2(line + i, true);
   }
 
   __device__ void fetch(Shared& shared, uint32_t turn, const Tile& tile, int step) const {
@@ -60,7 +49,8 @@ class UprightEpilogue : public RowWriter<T> {
     Outputs(Launcher& launcher, const WeightGemm& problem) {
       for (int part = 0; part < 2 && problem.out.parts[part].data; ++part) {
         const Gradient& out = problem.out.parts[part];
-        parts[part] = {launcher, static_cast<Element*>(out.data),
+        parts[part] = {launcher,
+                       static_cast<Element*>(out.data),
                        {problem.right.width, problem.left.width, problem.out.count(part, problem.plan.experts)},
                        {out.stride, out.expert_stride}};
       }
@@ -169,8 +159,8 @@ class Float32Epilogue {
     const int row = own.first_row + lane_index() / 4, column = own.column_tile * kTileColumns + lane_index() % 4 * 2;
     const int blocks = (problem_.right.width - own.column_tile * kTileColumns) / 8;
     const int64_t down = problem_.transposed ? 1 : out.stride, across = problem_.transposed ? out.stride : 1;
-    float* corner = static_cast<float*>(out.data) + problem_.out.index_of(tile.expert) * out.expert_stride + row * down +
-                    column * across;
+    float* corner = static_cast<float*>(out.data) + problem_.out.index_of(tile.expert) * out.expert_stride +
+                    row * down + column * across;
     const auto for_each_pair = [&](auto store) {
 #pragma unroll
       for (int block = 0; block < Accumulators::kBlocks; ++block, corner += 8 * across) {
@@ -206,7 +196,8 @@ int clusters_for_combine(Launcher& launcher, const WeightGemm& problem, const Co
   const int clusters = count_clusters(launcher), top_k = combine.top_k;
   const int m = problem.left.width, n = problem.right.width;
   const int64_t units = int64_t(problem.plan.experts) * count_units(ceil_div(m, kTileRows), ceil_div(n, kTileColumns));
-  if (top_k < 3 || top_k > SideCombine::kMostChoices || units < kFewestWaves * clusters) return 0;
+  if (top_k < 3 || top_k > SideCombine::kMostChoices || units < kFewestWaves * clusters || combine.depth_parts > 1)
+    return 0;
   const int cost = kColumnsPerTerm * ceil_div(top_k, SideCombine::kBatch) * SideCombine::kBatch / top_k;
   const int wanted = std::max(kFewestClusters, ceil_div(clusters * cost, cost + n) + 1);
   return wanted <= clusters / 5 ? wanted : 0;  // a narrower product waits for memory itself

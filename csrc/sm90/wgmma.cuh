@@ -50,13 +50,14 @@ __device__ inline void pin(float (&values)[kCount]) {
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-#define MOECORE_FIRST_SUMS                                                           \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "           \
+#define MOECORE_FIRST_SUMS                                                 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define MOECORE_LEFT_SUMS \
-  MOECORE_FIRST_SUMS ", " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MOECORE_LEFT_SUMS                                                                \
+  MOECORE_FIRST_SUMS                                                                     \
+      ", "                                                                               \
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define MOECORE_RIGHT_SUMS                                                                       \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
@@ -106,17 +107,17 @@ __device__ __forceinline__ void start_products(Accumulators& sums, uint32_t a_pa
 // 64 rows from registers by as many columns as there are sums for, over 16 summed columns.
 template <class T, int kCount>
 __device__ __forceinline__ void start_from_registers(float (&values)[kCount], const uint32_t (&a)[4], uint64_t b) {
-#define MOECORE_FROM_REGISTERS(type)                                                                           \
-  if constexpr (kCount == 64) {                                                                                \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" MOECORE_LEFT_SUMS           \
-                 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"                                                   \
-                 : MOECORE_64(0)                                                                               \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                        \
-  } else {                                                                                                     \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" MOECORE_FIRST_SUMS           \
-                 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"                                                   \
-                 : MOECORE_16(0), MOECORE_16(16)                                                               \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                        \
+#define MOECORE_FROM_REGISTERS(type)                                                                 \
+  if constexpr (kCount == 64) {                                                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" MOECORE_LEFT_SUMS \
+                 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"                                         \
+                 : MOECORE_64(0)                                                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                              \
+  } else {                                                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" MOECORE_FIRST_SUMS \
+                 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"                                         \
+                 : MOECORE_16(0), MOECORE_16(16)                                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                              \
   }
   static_assert(kCount == 64 || kCount == 32);
   if constexpr (kIsBfloat16<T>) {
@@ -132,10 +133,11 @@ __device__ __forceinline__ void start_fp8_products(float (&values)[64], uint32_t
   begin_products();
 #pragma unroll
   for (int slice = 0; slice < kDepth / 16; ++slice) {
-    asm volatile("{.reg .pred adds;\n setp.ne.b32 adds, %66, 0;\n"
-                 " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MOECORE_LEFT_SUMS "}, %64, %65, adds, 1, 1;}"
-                 : MOECORE_64(0)
-                 : "l"(describe_slice<true>(a_panel, slice)), "l"(describe_slice<true>(b_panels, slice)), "r"(slice));
+    asm volatile(
+        "{.reg .pred adds;\n setp.ne.b32 adds, %66, 0;\n"
+        " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MOECORE_LEFT_SUMS "}, %64, %65, adds, 1, 1;}"
+        : MOECORE_64(0)
+        : "l"(describe_slice<true>(a_panel, slice)), "l"(describe_slice<true>(b_panels, slice)), "r"(slice));
   }
   commit_products();
 }

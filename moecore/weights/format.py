@@ -26,7 +26,8 @@ class Format(Protocol):
     name: str
     bits: int
     block: Block  # the default
-    scale_dtypes: tuple[torch.dtype, ...]  # in which scales are held. uint8 stands for e8m0: 2 ** (byte - 127).
+    scale_dtypes: tuple[torch.dtype, ...]  # uint8 stands for e8m0: 2 ** (byte - 127).
+    widens_scales: bool  # They are held as float32, whatever they were given as.
     extra: str | None  # "zeros", "tensor_scales" or None: which further part the format may have
 
     def values(self, codes: Tensor, has_zeros: bool) -> Tensor:

@@ -17,13 +17,15 @@ def to_e4m3(values: Tensor) -> Tensor:
 class Fp8:
     name, bits, block = "fp8", 8, (128, 128)
     scale_dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
+    widens_scales = True
     extra: str | None = None
 
     def values(self, codes: Tensor, has_zeros: bool) -> Tensor:
         return codes.view(torch.float8_e4m3fn).float()
 
     def encode(self, matrix: Tensor, block: Block) -> Encoded:
-        scales = largest(matrix, block) / LARGEST_E4M3
+        # Rounded up to bfloat16, a scale is as good, and the kernels apply it in one step where float32 takes two.
+        scales = (largest(matrix, block) * ((1 + 2**-8) / LARGEST_E4M3)).bfloat16()
         return Encoded(to_e4m3(divided(matrix, scales, block)).view(torch.uint8), scales)
 
     def why_no_kernel(self, block: Block, scale_dtype: torch.dtype) -> str | None:

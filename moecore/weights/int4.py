@@ -11,6 +11,7 @@ from moecore.weights.format import Block, Encoded, divided, largest, why_not_mul
 class Int4:
     name, bits, block = "int4", 4, (1, 32)
     scale_dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
+    widens_scales = False
     extra: str | None = "zeros"
 
     def values(self, codes: Tensor, has_zeros: bool) -> Tensor:

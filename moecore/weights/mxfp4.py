@@ -18,6 +18,7 @@ def to_e2m1(values: Tensor) -> Tensor:
 class Mxfp4:
     name, bits, block = "mxfp4", 4, (1, 32)
     scale_dtypes: tuple[torch.dtype, ...] = (torch.uint8,)
+    widens_scales = False
     extra: str | None = None
 
     def values(self, codes: Tensor, has_zeros: bool) -> Tensor:

@@ -17,14 +17,15 @@ QUANTILES = (
 
 class Nf4:
     name, bits, block = "nf4", 4, (1, 64)
-    scale_dtypes: tuple[torch.dtype, ...] = (torch.float32,)
+    scale_dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)
+    widens_scales = True
     extra: str | None = None
 
     def values(self, codes: Tensor, has_zeros: bool) -> Tensor:
         return look_up(QUANTILES, codes)
 
     def encode(self, matrix: Tensor, block: Block) -> Encoded:
-        scales = largest(matrix, block)
+        scales = largest(matrix, block).to(torch.bfloat16 if matrix.dtype == torch.bfloat16 else torch.float32)  # exact
         return Encoded(nearest(QUANTILES, divided(matrix, scales, block)), scales)
 
     def why_no_kernel(self, block: Block, scale_dtype: torch.dtype) -> str | None:

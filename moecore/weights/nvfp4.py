@@ -13,6 +13,7 @@ from moecore.weights.mxfp4 import E2M1, to_e2m1
 class Nvfp4:
     name, bits, block = "nvfp4", 4, (1, 16)
     scale_dtypes: tuple[torch.dtype, ...] = (torch.float8_e4m3fn,)
+    widens_scales = False
     extra: str | None = "tensor_scales"
 
     def values(self, codes: Tensor, has_zeros: bool) -> Tensor:

@@ -20,7 +20,7 @@ from moecore.weights.nf4 import Nf4
 from moecore.weights.nvfp4 import Nvfp4
 from moecore.weights.packing import Grid
 
-# In the order of `Format` in csrc/formats/formats.cuh.
+# In the order of `Format` in csrc/common/weights.h.
 FORMATS: dict[str, Format] = {each.name: each for each in (Fp8(), Mxfp4(), Nvfp4(), Int4(), Nf4())}
 _E8M0 = "float8_e8m0fnu"  # Older torch lacks the type, so it is held as its bytes.
 
@@ -38,8 +38,10 @@ class Layout:
         name, rows, columns, block_rows, block_columns, self.scale_type, extra_rows = json.loads(text)
         self.format, self.shape = FORMATS[name], (rows, columns)
         given = torch.uint8 if self.scale_type == _E8M0 else getattr(torch, self.scale_type)
-        # An FP8 matrix has few scales, so one type serves for all.
-        self.scales = Grid(self.shape, (block_rows, block_columns), torch.float32 if name == "fp8" else given)
+        self.given_dtype = given
+        self.scales = Grid(
+            self.shape, (block_rows, block_columns), torch.float32 if self.format.widens_scales else given
+        )
         self.extra = None
         if extra_rows and self.format.extra == "zeros":
             self.extra = Grid(self.shape, self.scales.block, torch.uint8)

@@ -16,7 +16,16 @@ from moecore.compiling import constant_when_compiled
 from moecore.weights import Projection, QuantizedWeights
 from moecore.weights.quantized import layout_of
 
-__all__ = ["Routed", "RouterSettings", "backend_info", "experts", "routed_experts", "takes_router", "why_not"]
+__all__ = [
+    "Routed",
+    "RouterSettings",
+    "backend_info",
+    "experts",
+    "experts_again",
+    "routed_experts",
+    "takes_router",
+    "why_not",
+]
 
 MAX_EXPERTS = 4096
 _FUNCTION_CODES = {"silu": 1, "gelu": 2, "relu": 3, "relu2": 4}
@@ -60,21 +69,36 @@ def experts(
 ) -> Tensor:
     """``moecore.experts`` on validated arguments that `why_not` accepts."""
     operands = {"x": x, "expert_ids": expert_ids, "weights": weights}
-    of_first = _add_projection(operands, first, "_in")
     if isinstance(activation, Activation):
-        of_both = *of_first, *_add_projection(operands, second, "_out")
-        return ops.run(operands, Settings(*_describe(activation, interleaved), fp8_activations, *of_both), _NO_ROUTER)[
-            "y"
-        ]
+        settings = _add_projections(operands, first, second, activation, interleaved, fp8_activations)
+        return ops.run(operands, settings, _NO_ROUTER)["y"]
 
     # Any other activation runs between two passes. It sees rows in expert order, with the empty slots' zeros last.
     operands["weights"] = weights.detach()
+    of_first = _add_projection(operands, first, "_in")
     halfway = ops.run(operands, Settings(*_IDENTITY, False, *of_first, "", 1.0), _NO_ROUTER)
     activated = activation(halfway["z"])
     check_activated(activated, halfway["z"], second.matrix.shape)
     operands = {"z": activated.to(x.dtype), "plan": halfway["plan"], "weights": weights}
     of_second = _add_projection(operands, second, "_out")
     return ops.run(operands, Settings(*_IDENTITY, False, "", 1.0, *of_second), _NO_ROUTER)["y"]
+
+
+def experts_again(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    first: Projection,
+    second: Projection,
+    activation: Activation,
+    interleaved: bool,
+    fp8_activations: bool,
+) -> Tensor | None:
+    """`experts` on unchecked arguments with no adapters, if an earlier call's checks hold for them. Otherwise None."""
+    operands = {"x": x, "expert_ids": expert_ids, "weights": weights}
+    settings = _add_projections(operands, first, second, activation, interleaved, fp8_activations)
+    results = ops.run_again(operands, settings, _NO_ROUTER)
+    return None if results is None else results["y"]
 
 
 class Routed(NamedTuple):
@@ -98,22 +122,42 @@ def routed_experts(
     activation: Activation,
     interleaved: bool = False,
     fp8_activations: bool = False,
-) -> Routed:
+    again: bool = False,
+) -> Routed | None:
     """The router, the experts and the shared experts in one pass, where `why_not` and `takes_router` accept them.
 
     ``operands`` holds ``x`` and then ``router_weight`` of x's type, or float32 ``logits``. It may hold ``router_bias``,
     a float32 ``selection_bias`` and a boolean ``mask``. Beside contiguous plain matrices with no bias or adapter it may
     hold n shared experts: ``shared_in`` [n * N, H], one expert after another, and ``shared_out`` [H, n * I].
+
+    With ``again`` the arguments are unchecked, and it returns None unless an earlier call's checks hold for them.
     """
-    of_both = *_add_projection(operands, first, "_in"), *_add_projection(operands, second, "_out")
-    results = ops.run(operands, Settings(*_describe(activation, interleaved), fp8_activations, *of_both), router)
+    settings = _add_projections(operands, first, second, activation, interleaved, fp8_activations)
+    if (results := (ops.run_again if again else ops.run)(operands, settings, router)) is None:
+        return None
     logits = operands["logits"] if "logits" in operands else results["logits"]
     return Routed(results["y"], logits, results["chosen"], results.get("counts"), results.get("loss"))
 
 
-def _describe(activation: Activation, interleaved: bool) -> tuple[int, bool, bool, float, float, float]:
-    code = _FUNCTION_CODES[activation.function]
-    return code, activation.gated, interleaved, activation.alpha, activation.limit, activation.up_offset
+def _add_projections(
+    operands: dict[str, Tensor],
+    first: Projection,
+    second: Projection,
+    activation: Activation,
+    interleaved: bool,
+    fp8_activations: bool,
+) -> Settings:
+    return Settings(
+        _FUNCTION_CODES[activation.function],
+        activation.gated,
+        interleaved,
+        activation.alpha,
+        activation.limit,
+        activation.up_offset,
+        fp8_activations,
+        *_add_projection(operands, first, "_in"),
+        *_add_projection(operands, second, "_out"),
+    )
 
 
 def _add_projection(operands: dict[str, Tensor], projection: Projection, side: str) -> tuple[str, float]:

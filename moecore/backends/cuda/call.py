@@ -16,7 +16,7 @@ from moecore.weights.packing import WHOLE, Grid
 from moecore.weights.quantized import FORMATS, layout_of
 
 MAX_SLOTS = 2**30
-_SCALE_TYPES = {torch.bfloat16: 1, torch.float16: 2}
+_SCALE_TYPES = {torch.bfloat16: 1, torch.uint8: 1, torch.float16: 2}  # Every e8m0 is a bfloat16.
 
 
 class Call:
@@ -108,8 +108,8 @@ class Call:
             self._matrices(part.matrix, w, _strides_of(tensors[w]))
         for plane, name in (part.scales, "scales" + side), (part.extra, "extra" + side):
             if name in tensors:
-                _, words, plane.stride = tensors[name].shape
-                plane.expert_stride = words * plane.stride
+                _, words, rows = tensors[name].shape
+                plane.stride, plane.expert_stride = rows, words * rows
                 self._point(plane, words=name)
         if self.sizes.shared_experts:
             apart = tensors[shared].numel() // self.sizes.shared_experts if side == "_in" else self.sizes.intermediate
@@ -121,8 +121,8 @@ class Call:
                 (part.lora_a, a, part.rank, tensors[a].shape[2]),
                 (part.lora_b, b, tensors[b].shape[1], part.rank),
             ):
-                lines = (columns, 1) if part.matrix.column_stride == 1 else (1, rows)
-                self.factor_strides[name] = (rows * columns, *lines)
+                across, along = (columns, 1) if part.matrix.column_stride == 1 else (1, rows)
+                self.factor_strides[name] = (rows * columns, across, along)
                 self._matrices(factor, "cast_" + name, self.factor_strides[name])
         self._point(part, bias="b" + side, low="low" + side, d_bias="to_b" + side)
         self._point(part, d_lora_a="to_lora_a" + side, d_lora_b="to_lora_b" + side)
@@ -147,7 +147,7 @@ def _describe_projection(struct: Any, rank: int | None, layout_text: str, lora_s
     if layout_text:
         layout = layout_of(layout_text)
         struct.format = 1 + list(FORMATS).index(layout.format.name)
-        struct.scale_type = _SCALE_TYPES.get(layout.scales.dtype, 0)
+        struct.scale_type = _SCALE_TYPES.get(layout.given_dtype, 0)
         _describe_plane(struct.scales, layout.scales)
         if layout.extra is not None:
             _describe_plane(struct.extra, layout.extra)

@@ -47,6 +47,14 @@ def run(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensor
     return dict(zip(_output_names(operands, router), results, strict=False))
 
 
+def run_again(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensors | None:
+    """`run` on unchecked operands, if it is eager inference like an earlier call. Otherwise None."""
+    tensors = operands.values()
+    if needs_dispatcher(tensors) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return None
+    return passes.forward_again(operands, settings, router)
+
+
 def _output_names(operands: Tensors, router: RouterSettings) -> list[str]:
     """The first of a pass's results. The rest are only kept for the backward pass."""
     if "w_out" not in operands:

@@ -44,10 +44,23 @@ def backward(tensors: Tensors, wanted: list[str], settings: Settings, router: Ro
     return {name: found["to_" + name] for name in fresh}
 
 
-def _run(describe: Callable[..., _Pass], given: Tensors, *options: Any) -> Tensors:
-    known = _passes.get(_signature(given, options))
+def forward_again(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensors | None:
+    """Inference on operands like some that it has run on as they were, which so need no checking. Otherwise None."""
+    known, addresses = _look_up(operands, (settings, router, False))
+    # Whether a cast is allowed depends on autocast.
+    return None if known is None or known.casts else _launch(known, operands, addresses)
+
+
+def _look_up(given: Tensors, options: tuple[Any, ...]) -> tuple[_Pass | None, list[int]]:
+    if (known := _passes.get(_signature(given, options))) is None:
+        return None, []
     addresses = [tensor.data_ptr() for tensor in given.values()]
-    if known is None or functools.reduce(operator.or_, addresses) % ALIGNMENT:
+    return None if functools.reduce(operator.or_, addresses) % ALIGNMENT else known, addresses
+
+
+def _run(describe: Callable[..., _Pass], given: Tensors, *options: Any) -> Tensors:
+    known, addresses = _look_up(given, options)
+    if known is None:
         given = fit(given)
         signature, addresses = _signature(given, options), [tensor.data_ptr() for tensor in given.values()]
         if (known := _passes.get(signature)) is None:
@@ -56,6 +69,10 @@ def _run(describe: Callable[..., _Pass], given: Tensors, *options: Any) -> Tenso
             if len(_passes) >= _MOST_REMEMBERED:
                 _passes.clear()
             _passes[signature] = known
+    return _launch(known, given, addresses)
+
+
+def _launch(known: _Pass, given: Tensors, addresses: list[int]) -> Tensors:
     call, blanks, zeroed, casts = known
     made = shapes.allocate(blanks, shapes.like(given))
     for name in zeroed:
@@ -68,8 +85,7 @@ def _run(describe: Callable[..., _Pass], given: Tensors, *options: Any) -> Tenso
 
 
 def _signature(tensors: Tensors, options: tuple[Any, ...]) -> tuple[Any, ...]:
-    layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors.values()]
-    return options, shapes.like(tensors).get_device(), *tensors, *layouts
+    return options, *tensors, *[(each.shape, each.stride(), each.dtype, each.device) for each in tensors.values()]
 
 
 def _new_call(backward: bool, keeps: bool, tensors: Tensors, settings: Settings, router: RouterSettings) -> Call:

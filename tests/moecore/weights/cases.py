@@ -18,6 +18,7 @@ CHECKPOINTS = {
     "int4-wide-zeros": ("int4", (1, 64), torch.float32),
     "int4-channel": ("int4", (1, 0), torch.bfloat16),
     "nf4": ("nf4", (1, 64), torch.float32),
+    "nf4-bfloat16": ("nf4", (1, 128), torch.bfloat16),
 }
 _TYPICAL_CODE = {"fp8": 100, "mxfp4": 3, "nvfp4": 3, "int4": 5, "nf4": 0.5}
 

@@ -189,7 +189,9 @@ COMBINED_BESIDE = [
     Case(30, 520, 200, 100, 10, dtype=torch.float16, transposed=True),
     Case(3001, 1032, 520, 33, 32, routing="holes"),
 ]
-EDGES += IN_SHARES + COMBINED_BESIDE
+# So few and so deep that Hopper cuts their sums into parts.
+IN_DEPTH_PARTS = [Case(300, 264, 6216, 3, 2, biased=True, routing="holes"), Case(200, 72, 3080, 4, 3, transposed=True)]
+EDGES += IN_SHARES + COMBINED_BESIDE + IN_DEPTH_PARTS
 
 
 def random_case(seed):

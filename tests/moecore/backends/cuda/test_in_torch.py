@@ -93,6 +93,16 @@ def test_any_argument_may_be_a_subclass_with_no_memory_of_its_own(inputs):
         assert_same(on_kernels(**{**inputs, name: AsyncCollectiveTensor(value)}), on_kernels(**inputs))
 
 
+@torch.no_grad()
+def test_a_call_that_ran_before_does_not_excuse_a_wrong_one(inputs):
+    with torch.autocast("cuda", torch.bfloat16):
+        on_kernels(**inputs | {"w_in": inputs["w_in"].float()})
+    assert_same(on_kernels(**inputs), on_kernels(**inputs))
+    for wrong in inputs["w_in"].float(), inputs["w_in"].cpu(), inputs["w_in"][1:], None:
+        with pytest.raises((TypeError, ValueError), match="w_in"):
+            on_kernels(**inputs | {"w_in": wrong})
+
+
 def test_the_flop_counter_sees_the_experts(inputs):
     with FlopCounterMode(display=False) as counter:
         results(on_kernels, inputs)

@@ -1,0 +1,70 @@
+// The routing after it has been sorted. A slot is one of a token's choices; a row is a slot after sorting by expert.
+#pragma once
+
+#include <cstdint>
+
+namespace moecore {
+
+// Both element types are 16 bits wide, so addressing never depends on the type.
+using Element = uint16_t;
+
+template <class Int>
+__host__ __device__ constexpr Int ceil_div(Int a, int b) {
+  return (a + b - 1) / b;
+}
+
+template <class Int>
+__host__ __device__ constexpr Int round_up(Int a, int b) {
+  return ceil_div(a, b) * b;
+}
+
+struct ExpertIds {
+  const void* data;
+  bool are_int64;
+  int slots, experts;
+
+  // -1 for an empty slot, and past the last.
+  __device__ int of_slot(int slot) const {
+    if (slot >= slots) return -1;
+    const int64_t id = are_int64 ? static_cast<const int64_t*>(data)[slot] : static_cast<const int32_t*>(data)[slot];
+    return id >= 0 && id < experts ? int(id) : -1;
+  }
+};
+
+struct alignas(8) Row {
+  int token;
+  float weight;
+};
+
+struct alignas(16) RowTile {
+  int expert, first_row, rows;
+};
+
+// An expert's rows, or a part of them.
+struct Share {
+  int index;  // expert * shares + part
+  int first_row, rows;
+};
+
+struct Plan {
+  int experts, slots;
+  int* offsets;  // [experts + 1], each expert's first row
+  int* by_size;  // the experts, busiest first
+  Row* rows;
+  int* row_of_slot;  // -1 for an empty slot
+  RowTile* tiles;    // the sm80 kernels' work list, padded with tiles of expert -1
+  int tile_rows, max_tiles;
+
+  __device__ Share rows_of(int expert) const {
+    return {expert, offsets[expert], offsets[expert + 1] - offsets[expert]};
+  }
+
+  // With each expert's rows cut into `shares`, and the busiest expert's first.
+  __device__ Share share_at(int place, int shares) const {
+    const Share all = rows_of(by_size[place / shares]);
+    const int size = ceil_div(all.rows, shares), skipped = min(place % shares * size, all.rows);
+    return {all.index * shares + place % shares, all.first_row + skipped, min(size, all.rows - skipped)};
+  }
+};
+
+}  // namespace moecore
