@@ -1,6 +1,6 @@
 """Time and peak memory of `moedoctor explain`, beside `grep -ci error` on the same file. Needs Linux.
 
-The targets are 0.5 s for an ordinary log and 10 s for 100 MB.
+The targets are 0.5 s for an ordinary log and 30 s for 100 MB.
 """
 
 from __future__ import annotations

@@ -382,6 +382,12 @@ EXPLANATIONS = {
         "Compilers write large temporary files, and home folders on clusters have small quotas.",
         "Free some space, or point `TMPDIR`, `MOECORE_HOME` or `TORCH_EXTENSIONS_DIR` at another disk.",
     ),
+    "fs.path-too-long": Explanation(
+        "A path is too long for Windows",
+        "Windows limits paths to 260 characters. pip builds deep inside the temporary folder, and some projects nest "
+        "their sources deeply too. MSVC keeps the limit even where Windows has long paths switched on.",
+        "Build in a short folder with a short `TMP`, and switch on long paths in Windows and in git.",
+    ),
     "platform.unsupported": Explanation(
         "This platform is not supported",
         "The checks and moecore's kernels need Linux on x86-64 or aarch64, and NVIDIA's CUDA. moecore's portable "
@@ -393,6 +399,23 @@ EXPLANATIONS = {
         "A program that moedoctor asked did not start, hung, crashed or printed nonsense. Nothing is known of "
         "that part, so it does not count as sound.",
         "Run the command in the evidence yourself, to see why.",
+    ),
+    "install.not-found": Explanation(
+        "No release fits",
+        "The index has no release of that name and version with a wheel for this Python, system and processor, or the "
+        "requirements contradict each other. A Python that is very new or very old is the usual reason.",
+        "Use a Python that the package has wheels for, loosen the version, or name the index that the project uses.",
+    ),
+    "install.download-failed": Explanation(
+        "A download failed",
+        "The installer, git or the project's own build could not fetch a file. Some builds download a prebuilt wheel "
+        "or a library from GitHub, which a mirror of PyPI does not serve.",
+        "Check the network and the proxy, and try again. Or fetch the file elsewhere, and install it from the disk.",
+    ),
+    "install.wrong-wheel": Explanation(
+        "The wheel is for another Python, system or processor",
+        "A wheel's name says what it runs on: `cp310` is CPython 3.10 alone, and `win_amd64` is 64-bit Windows.",
+        "Take the wheel whose name has a tag that `python -m pip debug --verbose` lists.",
     ),
     "install.no-source": Explanation(
         "The source could not be had",

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
 from typing import BinaryIO
 
 import click
 
 from moedoctor import logs
 from moedoctor.cli import CannotRun, output
+from moedoctor.findings import exit_status
 
+_NOT_FOR_FIX = ("log.", "build.source-", "install.", "platform.", "torch.api-removed")
 _VERSION_LABELS = {
     "cuda": "CUDA {}",
     "gcc": "gcc {}",
@@ -31,15 +35,33 @@ def command(log: BinaryIO, as_json: bool) -> None:
     """
     if log.isatty():
         output.say("Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", stderr=True)
+    name = str(getattr(log, "name", "<stdin>"))
+    path = "-" if name == "<stdin>" else name
     try:
-        report = logs.read(log)
+        report = logs.read(log, path)
     except logs.UnreadableLog as error:
         raise CannotRun(f"The log {error}.") from error
     if report.is_empty:
         raise CannotRun("The log is empty. Errors go to stderr: capture them with `2>&1`.")
-    if not as_json:
-        _print_heading(report)
-    output.finish(report.findings, as_json=as_json, versions=report.versions)
+    if as_json:
+        output.finish(report.findings, as_json=True, versions=report.versions)
+    _print_heading(report)
+    output.print_findings(report.findings)
+    if _can_be_fixed(report):
+        output.say()
+        output.say("On the machine that wrote this log, moedoctor can look for the cure and apply it:")
+        output.say_command(shlex.join(["moedoctor", "fix", *["--log", path] * (path != "-")]), indent=4)
+    sys.exit(exit_status(report.findings))
+
+
+def _can_be_fixed(report: logs.Report) -> bool:
+    """`fix` runs on Linux with CUDA, and neither edits sources nor mends the network."""
+    return any(
+        finding.severity == "error"
+        and not finding.id.startswith(_NOT_FOR_FIX)
+        and not {"windows", "rocm"} & set(values)
+        for finding, values in zip(report.findings, report.values, strict=True)
+    )
 
 
 def _print_heading(report: logs.Report) -> None:
@@ -47,7 +69,7 @@ def _print_heading(report: logs.Report) -> None:
         versions = (_VERSION_LABELS[name].format(value) for name, value in report.versions.items())
         output.say(("In this log: ", "bold"), ", ".join(versions))
     if report.program_error:
-        output.say("No fault of the build or the environment. The program itself failed:")
+        output.say("The log shows no fault of the build or the environment. The program itself failed:")
         output.say(report.program_error, indent=2)
     elif not report.findings:
         output.say("The log shows no failure.")

@@ -18,10 +18,6 @@ _SOURCE_FAULTS = ("build.source-error", "torch.api-removed", "compiler.cxx-stand
 def explain_failure(log: str) -> list[Finding]:
     """At least one error."""
     findings = explain(log)
-    # CMake says what is wrong on the lines below its "CMake Error".
-    cmake = re.search(r"(?m)^(CMake Error.*)\n((?: +.*\n){1,4})", log)
-    if cmake and findings and findings[0].id == "log.unrecognised":
-        findings[0] = replace(findings[0], evidence=(cmake[1], " ".join(cmake[2].split())[:300]))
     if any(finding.severity == "error" for finding in findings):
         return findings
     last_lines = tuple(line.strip()[:300] for line in log.strip().splitlines()[-6:])

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from moedoctor.findings import Finding
-from moedoctor.logs import causes, text
+from moedoctor.logs import causes, saved, text
+from moedoctor.logs.saved import UnreadableLog
 from moedoctor.logs.scan import scan
-from moedoctor.logs.text import UnreadableLog
 
 __all__ = ["Report", "UnreadableLog", "explain", "read"]
 
@@ -26,26 +26,29 @@ class Report:
     program_error: str | None
     """The quoted line, if the program failed in a way that is no fault of its environment."""
     is_empty: bool
+    values: list[dict[str, str]]
+    """For each finding, what the log says of it, such as the `name` of what is missing and its `package`."""
 
 
 def explain(log: Log) -> list[Finding]:
     """The faults that a log shows, root cause first; none for a sound or empty log.
 
     `log` is a `Path`, a binary stream, lines with or without their line ends, or the whole text as one string.
-    A file or stream that is not UTF-8 text, or is too large, raises `UnreadableLog`.
+    A file or stream that is not text, or is too large, raises `UnreadableLog`.
     """
     return read(log).findings
 
 
-def read(log: Log) -> Report:
+def read(log: Log, path: str | None = None) -> Report:
+    """`path` is the name by which a fix may pass the log to another command."""
     if isinstance(log, os.PathLike):
         with open(log, "rb") as stream:
-            return read(stream)
+            return read(stream, path)
     if isinstance(log, io.BufferedIOBase | io.RawIOBase):
-        pieces = text.decode(log)
+        pieces = saved.decode(log)
     else:
         lines: Iterable[str] = [log] if isinstance(log, str) else log  # type: ignore[assignment]
         pieces = (line if line.endswith("\n") else line + "\n" for line in lines)
     seen = scan(text.blocks(pieces))
-    findings, program_error = causes.diagnose(seen)
-    return Report(findings, seen.versions, program_error, seen.is_empty)
+    findings, values, program_error = causes.diagnose(seen, path)
+    return Report(findings, seen.versions, program_error, seen.is_empty, values)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 
 from moedoctor.catalog.explanations import EXPLANATIONS
-from moedoctor.findings import Finding, Severity
+from moedoctor.findings import Finding, Fix, Severity
 from moedoctor.logs import versions
 from moedoctor.logs.scan import Seen, Sighting
 from moedoctor.logs.signatures.entry import Role, Signature
@@ -17,15 +17,16 @@ from moedoctor.logs.signatures.failures import (
     NOISE,
     PROGRAM_ERROR,
     SUCCESS,
-    UNKNOWN_SYMBOL,
     VAGUE,
 )
+from moedoctor.logs.signatures.importing import HIDDEN_BY_CHECKOUT, PRESENT_BUT_BROKEN
 from moedoctor.logs.signatures.messages import NO_HEADER
 from moedoctor.remedies import fixes_for
 
 UNKNOWN = "log.unrecognised"
 _MOST_QUOTES = 3
 
+_CONFLICT, _UNDEFINED = "python.version-conflict", "link.symbol-undefined"
 _BROKEN_BUILD = ("build.stopped", "ninja.no-op", "extension.*")
 _LIKELY_CAUSES = (
     "compiler.known-bug",
@@ -37,21 +38,28 @@ _LIKELY_CAUSES = (
     "torch.too-old",
 )
 _ANY_COMPILE_ERROR = (UNKNOWN, "build.source-error")
-_BROKEN_COMPILE = (*_BROKEN_BUILD, *_LIKELY_CAUSES, *_ANY_COMPILE_ERROR)
-_BROKEN_IMPORT = ("extension.*", "python.dependency-missing", "build.stale", "loader.library-missing")
+_BROKEN_COMPILE = (*_BROKEN_BUILD, *_LIKELY_CAUSES, *_ANY_COMPILE_ERROR, _UNDEFINED, "build.source-missing")
+_BROKEN_PACKAGE = ("python.dependency-missing", "python.import-failed", _CONFLICT)
+_BROKEN_IMPORT = ("extension.*", *_BROKEN_PACKAGE, "build.stale", "loader.library-missing", _UNDEFINED)
 _AT_RUN_TIME = ("extension.*", "driver.*", "loader.*")
-_OFTEN_OPTIONAL = ("loader.library-missing", "loader.torch-not-imported", "torch.*", "fs.*")
+_OFTEN_OPTIONAL = ("loader.library-missing", "loader.torch-not-imported", "torch.*", "fs.*", "install.*")
 
 # The symptoms that each kind of cause accounts for. The first key that fits the id counts.
 _SYMPTOMS = {
     "build.stale": (*_BROKEN_IMPORT, "build.stopped"),
     "driver.*": (*_AT_RUN_TIME, "build.stopped"),
     "torch.cpu-only": (*_BROKEN_COMPILE, *_AT_RUN_TIME),
-    "arch.not-in-binary": (),
+    "arch.not-in-binary": ("arch.unsupported",),
     "loader.*": (*_BROKEN_IMPORT, "build.stopped"),
     "abi.*": (*_BROKEN_IMPORT, "build.stopped"),
     "python.shadowed": _BROKEN_IMPORT,
     "python.dependency-missing": ("build.stopped", "extension.*"),
+    _CONFLICT: (*_BROKEN_PACKAGE, "build.stopped", "extension.*"),
+    "install.*": ("install.*", "python.dependency-missing", "build.stopped", "extension.*"),
+    "toolkit.too-old": (*_BROKEN_COMPILE, "build.stale", "arch.unsupported"),
+    "arch.*": (*_BROKEN_COMPILE, "build.stale", "arch.unsupported"),
+    "torch.too-old": (*_BROKEN_COMPILE, *_BROKEN_PACKAGE, "build.stale"),
+    "torch.api-removed": (*_BROKEN_COMPILE, "python.import-failed", _CONFLICT, "build.stale"),
     "extension.*": ("extension.*", "build.stopped", "build.stale", "loader.library-missing"),
     "*": (*_BROKEN_COMPILE, "build.stale"),
 }
@@ -69,21 +77,29 @@ _EFFECTS = {
     "driver.mismatch": ("driver.*", "build.no-arch"),
     "driver.too-old": ("driver.no-gpu", "driver.unusable", "build.no-arch"),
     "fs.no-space": ("compiler.known-bug",),
+    "fs.path-too-long": ("install.download-failed", "build.source-missing", "link.library-missing", "ninja.no-op"),
+    "install.download-failed": ("build.source-missing",),
     "link.library-missing": ("torch.cpu-only",),
     "loader.wrong-library": ("driver.too-old", "driver.no-gpu", "abi.*"),
     "toolkit.bad-home": ("toolkit.missing", "toolkit.headers-missing"),
     "toolkit.missing": ("toolkit.bad-home", "toolkit.headers-missing"),
+    "toolkit.too-old": ("arch.unsupported", "build.no-arch"),
     "torch.cpu-only": ("toolkit.missing",),
 }
 # With no cause in sight, the first of these symptoms is the nearest to one.
 _NEAREST = (
     ("compiler.too-new", "torch.too-old"),
     _LIKELY_CAUSES,
+    ("build.source-missing", "python.headers-missing"),
     _ANY_COMPILE_ERROR,
     ("ninja.no-op",),
+    ("install.download-failed", "install.not-found"),
+    ("python.shadowed",),
     ("python.dependency-missing",),
     ("extension.degraded",),
-    ("extension.not-built",),
+    (_UNDEFINED,),
+    ("extension.not-built", _CONFLICT, "arch.unsupported"),
+    ("build.stale", "driver.no-gpu", "loader.library-missing", "python.import-failed"),
 )
 
 
@@ -110,8 +126,8 @@ class _Fault:
         return about_gpu and all(sighting.tone != "error" for sighting in self.sightings)
 
 
-def diagnose(seen: Seen) -> tuple[list[Finding], str | None]:
-    """The findings, and the line of the program's own error if that is all there is."""
+def diagnose(seen: Seen, path: str | None) -> tuple[list[Finding], list[dict[str, str]], str | None]:
+    """Return the findings, the values of each, and the line of the program's own error if that is all there is."""
     faults = _faults(seen)
     program_error, success = faults.pop((PROGRAM_ERROR, "cause"), None), faults.pop((SUCCESS, "cause"), None)
     errors = faults.pop((UNKNOWN, "hint"), None)
@@ -129,19 +145,20 @@ def diagnose(seen: Seen) -> tuple[list[Finding], str | None]:
         causes = [cause for cause in causes if symptoms or not cause.only_warns or cause.position > end]
     roots = _fold(sorted(causes, key=lambda fault: (fault.only_warns, fault.position)), symptoms, errors)
     if roots:
-        values = {**seen.versions, **roots[0].sightings[0].values}
-        roots[0].signature = versions.refine(roots[0].signature, values)
+        roots[0].signature = versions.refine(roots[0].signature, _values(roots[0], seen))
     if not roots and program_error:
-        return [], _cite(program_error.sightings[0])
+        return [], [], _cite(program_error.sightings[0])
     roots = roots or _without_a_cause(errors, [hint for hint in hints if _stands_alone(hint, success)])
-    return [_finding(root, seen) for root in roots], None
+    known = [_values(root, seen) | ({"log": path} if path else {}) for root in roots]
+    findings = [_finding(root, seen, fixes_for(root.id, each)) for root, each in zip(roots, known, strict=True)]
+    return findings, known, None
 
 
 def _faults(seen: Seen) -> dict[tuple[str, Role], _Fault]:
     """Sightings grouped by id and role, in the log's order."""
     faults: dict[tuple[str, Role], _Fault] = {}
     for sighting in seen.sightings:
-        taker = sighting.signature(seen.circumstances)
+        taker = _signature(sighting, seen)
         if not taker or taker.id == NOISE:
             continue
         role = taker.role
@@ -151,6 +168,24 @@ def _faults(seen: Seen) -> dict[tuple[str, Role], _Fault]:
             role = "hint"
         faults.setdefault((taker.id, role), _Fault(taker, role, [])).sightings.append(sighting)
     return {key: fault for key, fault in faults.items() if fault.role != "hint" or (fault.id, "cause") not in faults}
+
+
+def _signature(sighting: Sighting, seen: Seen) -> Signature | None:
+    """Return the sighting's signature, corrected by the folders that the tracebacks before it run through."""
+    signature = sighting.signature(seen.circumstances)
+    if not signature or signature.id not in ("python.dependency-missing", "torch.missing", "extension.not-built"):
+        return signature
+    name = "torch" if signature.id == "torch.missing" else sighting.values.get("name", "")
+    is_installed = seen.runs_inside(name, installed=True, before=sighting.position)
+    if signature.id != "extension.not-built":
+        return PRESENT_BUT_BROKEN if is_installed and "needed" not in sighting.values else signature
+    is_hidden = _is_in_checkout(sighting, seen) and (is_installed or "installed" in seen.circumstances)
+    return HIDDEN_BY_CHECKOUT if is_hidden else signature
+
+
+def _is_in_checkout(sighting: Sighting, seen: Seen) -> bool:
+    module = sighting.values.get("name", "")
+    return "." in module and seen.runs_inside(module, installed=False, before=sighting.position)
 
 
 def _among(finding_id: str, patterns: tuple[str, ...]) -> bool:
@@ -221,14 +256,9 @@ def _from_earlier_builds(symptoms: list[_Fault], roots: list[_Fault]) -> list[_F
 
 
 def _hidden_by(symptoms: list[_Fault], errors: _Fault | None) -> _Fault | None:
-    """A module that is missing after a failed build or a failed load is not the cause, though that is unknown."""
-    if symptoms[0].id not in ("extension.not-built", "build.stopped"):
-        return None
-    if any(symptom.id == "build.stopped" for symptom in symptoms):
-        return _first_error(errors, symptoms)
-    if errors and any(s.pattern == UNKNOWN_SYMBOL and s.position < symptoms[0].position for s in errors.sightings):
-        return _first_error(errors, symptoms)
-    return None
+    """A module that is missing after a failed build is not the cause, though that is unknown."""
+    is_hidden = symptoms[0].id in ("extension.not-built", "build.stopped")
+    return _first_error(errors, symptoms) if is_hidden and any(s.id == "build.stopped" for s in symptoms) else None
 
 
 def _distance(symptom: _Fault) -> tuple[int, tuple[int, int]]:
@@ -237,7 +267,7 @@ def _distance(symptom: _Fault) -> tuple[int, tuple[int, int]]:
 
 def _is_cascade(symptom: _Fault) -> bool:
     """A cause's own line and the errors after it also match these, whose ids would then mislead."""
-    return symptom.id in (*_LIKELY_CAUSES, *_ANY_COMPILE_ERROR, "ninja.no-op")
+    return symptom.id in (*_LIKELY_CAUSES, *_ANY_COMPILE_ERROR, "ninja.no-op", _UNDEFINED, _CONFLICT)
 
 
 def _first_error(errors: _Fault | None, symptoms: list[_Fault]) -> _Fault:
@@ -270,13 +300,27 @@ def _times(sightings: list[Sighting]) -> int:
     return sum(counts)
 
 
-def _finding(fault: _Fault, seen: Seen, *, is_root: bool = True) -> Finding:
-    # Of the wordings that match the first message, the first that names its subject.
+def _richest(fault: _Fault) -> Sighting:
+    """Of the wordings that match the first message, return the first that names its subject."""
     first = fault.sightings[0]
     same = [sighting for sighting in fault.sightings if sighting.touches(first) or sighting.quote == first.quote]
-    richest = max(same, key=lambda sighting: (sighting.pattern not in COMPILE_ERROR, bool(sighting.values)))
-    signature = fault.signature if richest is first else richest.signature(seen.circumstances) or fault.signature
-    values = {**dict.fromkeys(seen.circumstances, "yes"), **seen.versions, **richest.values}
+    return max(same, key=lambda sighting: (sighting.pattern not in COMPILE_ERROR, bool(sighting.values)))
+
+
+def _values(fault: _Fault, seen: Seen) -> dict[str, str]:
+    richest = _richest(fault)
+    values = {**dict.fromkeys(seen.circumstances, "yes"), **seen.versions}
+    if richest.package:
+        values["package"] = richest.package
+    if fault.id == "extension.not-built" and any(_is_in_checkout(each, seen) for each in fault.sightings):
+        values["checkout"] = "yes"
+    return values | richest.values
+
+
+def _finding(fault: _Fault, seen: Seen, fixes: tuple[Fix, ...] = ()) -> Finding:
+    """Only a root cause has fixes."""
+    richest, values = _richest(fault), _values(fault, seen)
+    signature = fault.signature if richest is fault.sightings[0] else _signature(richest, seen) or fault.signature
     try:
         summary = (signature.says or EXPLANATIONS[fault.id].title).format_map(values)
     except KeyError:
@@ -286,7 +330,7 @@ def _finding(fault: _Fault, seen: Seen, *, is_root: bool = True) -> Finding:
     if fault.id == "build.stopped":
         quotes = quotes[-1:]  # The line that people search for.
     evidence = [_cite(sighting) for sighting in quotes[: 1 if fault.id in _ANY_COMPILE_ERROR else _MOST_QUOTES]]
-    if is_root and (times := _times(fault.sightings)) > len(evidence):
+    if fixes and (times := _times(fault.sightings)) > len(evidence):
         at_least = "at least " * any(sighting.pattern in seen.floods for sighting in fault.sightings)
         evidence.append(f"Lines of this kind occur {at_least}{times:,} times.")
     return Finding(
@@ -294,6 +338,6 @@ def _finding(fault: _Fault, seen: Seen, *, is_root: bool = True) -> Finding:
         fault.severity,
         summary,
         tuple(evidence),
-        fixes_for(fault.id, values) if is_root else (),
-        tuple(_finding(consequence, seen, is_root=False) for consequence in fault.consequences),
+        fixes,
+        tuple(_finding(consequence, seen) for consequence in fault.consequences),
     )

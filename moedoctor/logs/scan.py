@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import methodcaller
 from typing import Literal
 
 from moedoctor.logs.clues import CIRCUMSTANCES, VERSIONS
-from moedoctor.logs.repeats import Passages
 from moedoctor.logs.signatures import SIGNATURES
 from moedoctor.logs.signatures.entry import Signature
 from moedoctor.logs.text import Block
-from moedoctor.logs.wording import Index, Wording
+from moedoctor.logs.wording import Wording
 
 Tone = Literal["error", "warning", "info"]
 
@@ -23,17 +22,18 @@ MOST_SIGHTINGS = 300
 """Different ones, of each wording. This bounds the memory."""
 MOST_MATCHES = 5000
 """Of each wording, with repeats. This bounds the time. Past either limit, only a new cause is looked for."""
-BLOCKS_COUNTED_IN_FULL = 24
-"""After these, a block that only repeats earlier text may be skipped."""
 _CLUES_IN_A_BLOCK = 10
-_MANY_CANDIDATES = 25  # With fewer, the search is nearly as quick as looking for repeats.
+_MOST_FRAMES = 2000
 
 _TAKERS: dict[str, list[Signature]] = {}
 for _entry in SIGNATURES:
     for _pattern in _entry.wordings:
         _TAKERS.setdefault(_pattern, []).append(_entry)
 _RANK = {pattern: rank for rank, pattern in enumerate(_TAKERS)}
-_CIRCUMSTANCE_OF = {pattern: name for name, patterns in CIRCUMSTANCES.items() for pattern in patterns}
+_CIRCUMSTANCES_OF: dict[str, set[str]] = {}
+for _name, _patterns in CIRCUMSTANCES.items():
+    for _pattern in _patterns:
+        _CIRCUMSTANCES_OF.setdefault(_pattern, set()).add(_name)
 
 _DIGITS = b"0123456789"
 _LABEL = re.compile(
@@ -57,6 +57,12 @@ _IN_PROSE = re.compile(
     rb" (?:the |your |my )?$"
 )
 
+# A frame of a traceback, as Python, IPython and pytest write it.
+_FRAME = re.compile(rb"\.py(?:'?, line \d|:\d+:? in | in [\w<])")
+_INSTALLED = re.compile(rb"(?:-packages|\.egg)[/\\]+(\w+)[/\\]")
+_INSTALLED_LIBRARY = re.compile(r"-packages[/\\]+(\w+)(?![\w-])\S*\.(?:so|pyd)\S* $")
+_FRAME_REACH = 500
+
 
 @dataclass
 class Sighting:
@@ -69,11 +75,15 @@ class Sighting:
     """The wording's named groups."""
     tone: Tone
     """How the nearest label before it rates it."""
+    origin: str
+    """`library` or `program`, for whose code the nearest frame of a traceback shows. Without one it is empty."""
+    package: str
+    """The installed package whose compiled file is named just before it, if any."""
     count: int = 1
 
     def signature(self, circumstances: set[str]) -> Signature | None:
-        name = self.values.get("name", "")
-        return next((entry for entry in _TAKERS[self.pattern] if entry.fits(name, circumstances)), None)
+        here = {*circumstances, self.origin}
+        return next((entry for entry in _TAKERS[self.pattern] if entry.fits(self.values, here)), None)
 
     def touches(self, other: Sighting) -> bool:
         (block, start), (other_block, other_start) = self.position, other.position
@@ -87,7 +97,15 @@ class Seen:
     circumstances: set[str] = field(default_factory=set)
     floods: set[str] = field(default_factory=set)
     """The wordings that came too often to be counted."""
+    frames: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The files that tracebacks run through, in lower case, with the position where each first shows."""
     is_empty: bool = True
+
+    def runs_inside(self, package: str, *, installed: bool, before: tuple[int, int]) -> bool:
+        """Tell whether a traceback runs through an installed copy of the package, or else through its sources."""
+        folder = package.partition(".")[0].lower().replace("-", "_")
+        paths = (path for path, position in self.frames.items() if position < before and f"/{folder}/" in f"/{path}")
+        return any((folder.encode() in _INSTALLED.findall(path.encode())) == installed for path in paths)
 
 
 class _Tally:
@@ -133,7 +151,11 @@ class _Tally:
             return
         start, end = match.span("quote" if "quote" in match.re.groupindex else 0)
         quote = block.quote(start, end)
-        self.known[tone, subject] = Sighting(self.pattern, (index, start), end - start, *quote, values, tone)
+        origin = _origin(block.folded[max(start - _FRAME_REACH, 0) : start])
+        library = _INSTALLED_LIBRARY.search(block.flat, max(start - _LEAD, 0), start)
+        self.known[tone, subject] = Sighting(
+            self.pattern, (index, start), end - start, *quote, values, tone, origin, library[1] if library else ""
+        )
 
 
 @functools.cache
@@ -142,42 +164,58 @@ def _any_name(*entries: Signature) -> re.Pattern[str]:
 
 
 @functools.cache
-def _index() -> Index:
+def _wordings() -> list[Wording]:
     patterns = itertools.chain(_TAKERS, *VERSIONS.values(), *CIRCUMSTANCES.values())
-    return Index(dict.fromkeys(patterns))
+    return [Wording(pattern) for pattern in dict.fromkeys(patterns)]
 
 
 def scan(blocks: Iterable[Block]) -> Seen:
     seen = Seen()
     tallies: dict[str, _Tally] = {}
     values: dict[str, set[str]] = {pattern: set() for patterns in VERSIONS.values() for pattern in patterns}
-    passages, has_skipped = Passages(), False
-    candidates: list[Wording] = []
+    frames_left = _MOST_FRAMES
     for index, block in enumerate(blocks):
         seen.is_empty = False
-        if index >= BLOCKS_COUNTED_IN_FULL and len(candidates) >= _MANY_CANDIDATES and not passages.add(block):
-            has_skipped = True
-            continue
-        candidates = list(_index().candidates(block))
-        for wording in candidates:
+        for path, offset in itertools.islice(_frames(block.folded), frames_left):
+            seen.frames.setdefault(path.decode().replace("\\", "/"), (index, offset))
+            frames_left -= 1
+        for wording in _wordings():
             pattern = wording.pattern
-            if pattern in _TAKERS and pattern not in tallies:
-                tallies[pattern] = _Tally(pattern)
-            if pattern in tallies and not tallies[pattern].is_done:
+            is_sought = pattern in _TAKERS and not (pattern in tallies and tallies[pattern].is_done)
+            is_version = pattern in values and len(values[pattern]) < 2
+            is_clue = pattern in _CIRCUMSTANCES_OF and not _CIRCUMSTANCES_OF[pattern] <= seen.circumstances
+            if not ((is_sought or is_version or is_clue) and wording.may_occur(block)):
+                continue
+            if is_sought:
+                tallies[pattern] = tallies.get(pattern) or _Tally(pattern)
                 tallies[pattern].take(wording.find(block), block, index)
-            if pattern in values and len(values[pattern]) < 2:
-                values[pattern].update(match[1].decode() for match in wording.first(block, _CLUES_IN_A_BLOCK))
-            circumstance = _CIRCUMSTANCE_OF.get(pattern)
-            if circumstance and circumstance not in seen.circumstances and any(wording.find(block)):
-                seen.circumstances.add(circumstance)
+            if is_version:
+                matches = itertools.islice(wording.find(block), _CLUES_IN_A_BLOCK)
+                values[pattern].update(match[1].decode() for match in matches)
+            if is_clue and any(wording.find(block)):
+                seen.circumstances |= _CIRCUMSTANCES_OF[pattern]
     everything = (sighting for tally in tallies.values() for sighting in tally.known.values())
     seen.sightings = sorted(everything, key=lambda sighting: (sighting.position, _RANK[sighting.pattern]))
-    seen.floods = {pattern for pattern, tally in tallies.items() if tally.is_flood or has_skipped}
+    seen.floods = {pattern for pattern, tally in tallies.items() if tally.is_flood}
     for name, patterns in VERSIONS.items():
         best = next((values[pattern] for pattern in patterns if values[pattern]), set())
         if len(best) == 1:  # Of two toolkits in one log, either might be the wrong one to advise on.
             seen.versions[name] = re.sub(r"^(\d\d)(\d)$", r"\1.\2", best.pop())  # cu118 is 11.8.
     return seen
+
+
+def _frames(folded: bytes) -> Iterator[tuple[bytes, int]]:
+    for frame in _FRAME.finditer(folded):
+        yield folded[max(frame.start() - _LEAD, 0) : frame.start()].rpartition(b" ")[2].lstrip(b"'"), frame.start()
+
+
+def _origin(lead: bytes) -> str:
+    paths = [path for path, _ in _frames(lead)]
+    if not paths:
+        return ""
+    package = _INSTALLED.search(paths[-1])
+    # torch only passes on the arguments that the program gave to a module.
+    return "library" if package and package[1] != b"torch" else "program"
 
 
 def _tone(lead: bytes, message: bytes) -> Tone:

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import bisect
-import codecs
-import io
 import itertools
-import os
 import re
-import stat
 import string
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
 
-SIZE_LIMIT = 10**9
+from moedoctor.logs.saved import unwrap_json_lines, unwrap_notebook
+
 BLOCK_SIZE = 1 << 18
 REACH = 1500
 """How far a wording may extend from its cue, and so how much of its neighbours a block holds."""
@@ -23,13 +19,21 @@ _TERMINAL_WIDTHS = range(60, 400)
 _QUOTE_MARGIN = 200
 _QUOTE_LEAD = 25
 
-_NOT_TEXT = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "UTF-32. Convert it with `iconv -f UTF-32 -t UTF-8`",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "UTF-16. Convert it with `iconv -f UTF-16 -t UTF-8`",
-    (b"\x1f\x8b",): "compressed with gzip. Pipe it through `zcat`",
-    (b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9"): "a compressed archive. Unpack it first",
-}
-_CONTROL_BYTES = bytes([*range(7), *range(14, 27), *range(28, 32)])
+# Each kind is searched for apart, so that a flood of compile errors hides no exception.
+_MESSAGE_LABELS = tuple(
+    re.compile(label)
+    for label in (
+        rb"error:(?<=\werror:)",
+        rb"error:(?<!\werror:)",
+        rb"exception:",
+        rb"\(message\):",
+        rb"#error",
+        rb"assertion failed(?: with|:)",
+        rb"what\(\):",
+    )
+)
+_MOST_MESSAGES = 24
+_MESSAGE_LENGTH = 500
 
 # The second form is what is left of a colour code whose escape byte a browser or a CI page has replaced.
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[(][B0])")
@@ -55,49 +59,20 @@ _PREFIX = r"""(?![\r\n])(?:[ \t]{0,40}(?![ \t])(?:
       | >(?=[\ \n])
     )){1,12}"""
 _PREFIX_AFTER = {end: re.compile(re.escape(end) + _PREFIX, re.VERBOSE) for end in "\n\r"}
-# Frames of pip, uv and rich; stray bytes; a web page's escapes; and gcc's labels in a Chinese locale.
+# Frames of pip, uv and rich; stray bytes; a web page's escapes; and gcc's and Windows' words in a Chinese locale.
 _SPELLINGS = {
     **dict.fromkeys("│┃├╰─▶×", " "),  # noqa: RUF001
     **dict.fromkeys("\ufeff\ufffd\u200b\0", ""),
     **{"&lt;": "<", "&gt;": ">", "&quot;": '"', "&apos;": "'", "&#39;": "'", "&nbsp;": " ", "%20": " "},
     "致命错误：": "fatal error: ",  # noqa: RUF001
     "错误：": "error: ",  # noqa: RUF001
+    "找不到指定的模块": "The specified module could not be found",
+    "找不到指定的程序": "The specified procedure could not be found",
+    "动态链接库(DLL)初始化例程失败": "A dynamic link library (DLL) initialization routine failed",
 }
 _FOLD = bytes.maketrans(b'"`' + string.ascii_uppercase.encode(), b"''" + string.ascii_lowercase.encode())
 _SPACES = {code: " " for code in range(128) if chr(code).isspace()}
 _LETTERS_ONLY = bytes(byte if chr(byte) in string.ascii_lowercase else 32 for byte in range(256))
-
-
-class UnreadableLog(ValueError):
-    """The message completes the sentence "The log ..."."""
-
-
-def decode(stream: io.BufferedIOBase | io.RawIOBase) -> Iterator[str]:
-    return codecs.iterdecode(_checked_bytes(stream), "utf-8", errors="replace")
-
-
-def _checked_bytes(stream: io.BufferedIOBase | io.RawIOBase) -> Iterator[bytes]:
-    too_large = UnreadableLog("is larger than 1 GB. Pass the part with the failure, as with `tail -c 100M`")
-    with suppress(io.UnsupportedOperation):
-        status = os.fstat(stream.fileno())
-        if stat.S_ISREG(status.st_mode) and status.st_size > SIZE_LIMIT:
-            raise too_large
-    size = 0
-    while data := stream.read(BLOCK_SIZE):
-        if not size:
-            _require_text(data)
-        size += len(data)
-        if size > SIZE_LIMIT:
-            raise too_large
-        yield data
-
-
-def _require_text(head: bytes) -> None:
-    for marks, kind in _NOT_TEXT.items():
-        if head.startswith(marks):
-            raise UnreadableLog(f"is not UTF-8 text: it is {kind}")
-    if len(head) - len(head.translate(None, _CONTROL_BYTES)) > max(8, len(head) // 20):
-        raise UnreadableLog("is not UTF-8 text: it is binary, or UTF-16 without a byte order mark")
 
 
 def letter_runs(folded: bytes) -> list[bytes]:
@@ -122,9 +97,29 @@ class Block:
         """`flat` in lower-case ASCII, with one kind of quotation mark."""
         return _fold(self.flat)
 
-    def letters(self) -> bytes:
-        """`folded`, with a space for all but the letters."""
-        return self.folded.translate(_LETTERS_ONLY)
+    @cached_property
+    def words(self) -> set[bytes]:
+        return set(letter_runs(self.folded))
+
+    @cached_property
+    def has_word_part(self) -> Callable[[bytes], bool]:
+        """A test for letters within any word. Logs repeat their words, so this searches little text."""
+        vocabulary = b" ".join(self.words)
+        return cache(lambda part: part in vocabulary)
+
+    @cached_property
+    def message_starts(self) -> list[int]:
+        """The offsets at which the messages of errors begin. Of a flood, only the first and the last few count."""
+        starts: set[int] = set()
+        for label in _MESSAGE_LABELS:
+            ends = [match.end() for match in label.finditer(self.folded, self.start, self.end)]
+            different = list({self.folded[end : end + _QUOTE_MARGIN]: end for end in reversed(ends)}.values())
+            starts.update(different[: _MOST_MESSAGES // 2], different[-_MOST_MESSAGES // 2 :])
+        return sorted(starts)
+
+    @cached_property
+    def messages(self) -> bytes:
+        return b" ".join(self.folded[start : start + _MESSAGE_LENGTH] for start in self.message_starts)
 
     def quote(self, start: int, end: int) -> tuple[int, str]:
         """The number and text of the line that holds this span. Of a long line, the part around the span."""
@@ -222,7 +217,7 @@ def blocks(pieces: Iterable[str]) -> Iterator[Block]:
 def _bare_blocks(pieces: Iterable[str]) -> Iterator[Block]:
     """Carriage returns end lines only in a log without line feeds. Elsewhere they redraw a progress line."""
     feeds = returns = 0
-    for raw in _cut(pieces):
+    for raw in map(unwrap_json_lines, _cut(unwrap_notebook(pieces))):
         if feeds or "\n" in raw.rstrip("\n"):
             block = Block(raw, feeds + 1)
         else:

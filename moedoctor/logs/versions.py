@@ -25,6 +25,8 @@ def refine(signature: Signature, values: Mapping[str, str]) -> Signature:
     """What lies behind the first cause, given the log's versions and the wording's groups."""
     if signature is IN_LIBRARY:
         return _conflict(values) or signature
+    if "stub" in values and ("rocm" in values or Version(values.get("cuda", "13")).major < 13):
+        return Signature("link.symbol-undefined", says="Nothing that is linked defines {stub}")
     if signature.id in _TOO_NEW and "found" in values and Version(values["found"]) >= Version(values["needed"]):
         return _TOO_NEW[signature.id]
     if signature.id == "compiler.cxx-standard" and (standard := values.get("standard")):

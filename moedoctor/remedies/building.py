@@ -25,6 +25,9 @@ _EDITS = {
 @advises("toolkit.too-new", "torch.api-removed")
 def _port_the_source(values: Values) -> Iterator[Fix]:
     name = values.get("name", "")
+    if "stub" in values:
+        flag = SetVariable("NVCC_APPEND_FLAGS", "-static-global-template-stub=false")
+        yield Fix("Have nvcc keep the stubs visible, and rebuild from a clean build folder.", flag)
     if edit := next((edit for pattern, edit in _EDITS.items() if re.fullmatch(pattern, name)), None):
         yield Fix(f"In the project's source, {edit}.")
     # The catalog knows each feature by one of its names.
@@ -68,9 +71,20 @@ def _whole_log(values: Values) -> Iterator[Fix]:
     elif re.fullmatch(r"torch/\w+\.h|ATen/ATen\.h", values.get("name", "")):
         show = ByHand("python -c 'from torch.utils.cpp_extension import include_paths; print(include_paths())'")
         yield Fix("Build with torch's CppExtension or CUDAExtension, or pass torch's folders with -I.", show)
-    elif re.match(r"(cutlass|cute|glm|Eigen|fmt|ck|\S*third_?party)/", values.get("name", "")):
-        fetch = ByHand("git submodule update --init --recursive")
-        yield Fix("Projects often keep this library in a git submodule.", fetch)
+    if "log" in values:
+        check = ByHand.run("moedoctor", "check", "--log", values["log"])
+        yield Fix("Start from this line, not the last. On the machine that wrote the log, look for the cause:", check)
+
+
+@advises("link.symbol-undefined")
+def _definition(values: Values) -> Iterator[Fix]:
+    if "nvshmem" in values.get("name", ""):
+        yield Fix("Use the NVSHMEM that the project asks for, built with the features that it names, such as IBGDA.")
+    elif "windows" in values and "data_ptr<long>" in values.get("name", ""):
+        yield Fix("Write int64_t for long in the project's source: on Windows, long has 32 bits.")
+    elif package := values.get("package"):
+        yield Fix(f"Install another release of {package}, one that is made for the libraries that you have.")
+    yield general_remedy("link.symbol-undefined")
 
 
 @advises("ninja.no-op")

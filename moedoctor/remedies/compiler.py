@@ -123,3 +123,6 @@ def _any_gcc(values: Values) -> Iterator[Fix]:
 def _missing_include(values: Values) -> Iterator[Fix]:
     if re.fullmatch(r"u?int\w+_t", values.get("name", "")):
         yield Fix("Add `#include <cstdint>` to that file. Before gcc 13, other headers included it.")
+    elif "windows" in values and "math_constant" in values:
+        define = (SetVariable("CL", "/D_USE_MATH_DEFINES"), SetVariable("NVCC_APPEND_FLAGS", "-D_USE_MATH_DEFINES"))
+        yield Fix("MSVC has constants such as M_PI only with _USE_MATH_DEFINES.", *define)

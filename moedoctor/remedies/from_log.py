@@ -18,18 +18,21 @@ Values = Mapping[str, str]
 """The log's circumstances and versions, overlaid with the named groups of the wording that matched."""
 Adviser = Callable[[Values], Iterable[Fix]]
 
-_ADVISERS: dict[str, Adviser] = {}
+_ADVISERS: dict[tuple[str, str | None], Adviser] = {}
 
 
-def fixes_for(finding_id: str, values: Values) -> tuple[Fix, ...]:
-    """The most exact fixes that the log allows. Where it says too little, that is the catalog's general remedy."""
-    exact = tuple(_ADVISERS[finding_id](values)) if finding_id in _ADVISERS else ()
-    return exact or (general_remedy(finding_id),)
+def advice(finding_id: str, values: Values) -> tuple[Fix, ...]:
+    """Return the fixes of the adviser for the log's system, or else of the general one, if there is any."""
+    systems = (*(system for system in ("rocm", "windows") if system in values), None)
+    advisers = (_ADVISERS.get((finding_id, system)) for system in systems)
+    return next((tuple(adviser(values)) for adviser in advisers if adviser), ())
 
 
-def advises(*finding_ids: str) -> Callable[[Adviser], Adviser]:
+def advises(*finding_ids: str, on: str | None = None) -> Callable[[Adviser], Adviser]:
+    """`on` limits the adviser to logs from "windows" or from "rocm"."""
+
     def register(adviser: Adviser) -> Adviser:
-        _ADVISERS.update(dict.fromkeys(finding_ids, adviser))
+        _ADVISERS.update({(finding_id, on): adviser for finding_id in finding_ids})
         return adviser
 
     return register

@@ -82,6 +82,11 @@ def _library_path(values: Values) -> Iterator[Fix]:
 
 @advises("loader.library-missing")
 def _other_cuda(values: Values) -> Iterator[Fix]:
+    if wheel := re.search(r"lib(cudnn|nccl|nvshmem|cusparseLt)\w*\.so", values.get("name", "")):
+        folder = f"$(python -c 'import nvidia.{wheel[1].lower()} as p; print(list(p.__path__)[0])')/lib"
+        summary = f"If pip installed this release of {wheel[1]}, as it does with torch, show the loader its folder."
+        yield Fix(summary, prepend_expression("LD_LIBRARY_PATH", folder))
+        yield general_remedy("loader.library-missing")
     if not (soname := re.search(r"lib(nvrtc|cudart)\.so\.((?:9|1\d)(?:\.\d)?)$", values.get("name", ""))):
         return
     library, number = soname.groups()

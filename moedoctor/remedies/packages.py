@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -15,7 +14,6 @@ from moedoctor.actions import (
     FetchDebianPackage,
     FindWheel,
     Install,
-    Installer,
     PrependPath,
     Rebuild,
 )
@@ -106,27 +104,3 @@ def install_python_headers(facts: Facts) -> tuple[Fix, ...]:
 def _python_headers(values: Values) -> Iterator[Fix]:
     yield _PYTHON_WITH_HEADERS
     yield Fix("Install Python's headers. On Debian and Ubuntu:", apt_install(f"python{values.get('python', '3')}-dev"))
-
-
-@advises("python.dependency-missing")
-def _dependency(values: Values) -> Iterator[Fix]:
-    then = ", then build with --no-build-isolation: an isolated build does not see it" * ("isolated" in values)
-    if distribution := DISTRIBUTIONS.get(values.get("name", "").replace("cmake", "CMake")):
-        bound = f">={values['needed']}" if "needed" in values else ""
-        yield Fix(f"Install it with the same interpreter{then}.", Install(Installer(), (distribution + bound,)))
-    elif then:
-        yield Fix(f"Install that package{then}.")
-
-
-@advises("abi.cxx11-mismatch", "abi.torch-mismatch")
-def _rebuild(values: Values) -> Iterator[Fix]:
-    summary = "In the project's folder, rebuild against the installed torch, without the objects in its old build/."
-    yield Fix(summary, ByHand(Rebuild(Installer(), ".").command))
-    string = re.search(r"(cxx11)|Ss", values.get("name", ""))
-    abi = f" and C++ ABI. This one has ABI {int(bool(string[1]))}" if string else ""
-    yield Fix(f"Take a wheel made for your torch's release{abi}.")
-
-
-@advises("extension.not-built")
-def _build_it(values: Values) -> Iterator[Fix]:
-    yield Fix("Install the project again with `pip install -v --no-build-isolation`, and explain that output.")

@@ -10,7 +10,17 @@ from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
-from moedoctor.actions import Action, ByHand, CondaInstall, FetchToolkit, Install, PrependPath, Provide, SetVariable
+from moedoctor.actions import (
+    Action,
+    ByHand,
+    CondaInstall,
+    FetchToolkit,
+    Install,
+    Installer,
+    PrependPath,
+    Provide,
+    SetVariable,
+)
 from moedoctor.catalog.compatibility import CUDA_FOR_GLIBC, release, toolkit_to_fetch
 from moedoctor.catalog.judge import Setup, newest_compiler
 from moedoctor.catalog.packages import conda_package
@@ -127,6 +137,12 @@ def _headers(values: Values) -> Iterator[Fix]:
         show = prepend_expression("CPATH", "$CUDA_HOME/include/cccl:$CUDA_HOME/include")
         yield Fix("Point the build at the toolkit's CCCL, which CUDA 13 keeps in include/cccl.", show)
         yield Fix("If the toolkit has no CCCL, install it.", CondaInstall(("cuda-cccl", *cuda_pin(values))))
+    elif name.startswith("nvshmem"):
+        install = Install(Installer(), (f"nvidia-nvshmem-cu{values.get('cuda', '12').partition('.')[0]}",))
+        yield Fix("NVSHMEM is not part of the toolkit. Install it whole, and name its folder in NVSHMEM_DIR.", install)
+    elif folder in ("infiniband", "rdma"):
+        install_rdma = ByHand("sudo apt-get install libibverbs-dev librdmacm-dev", needs_root=True)
+        yield Fix("Install the headers of rdma-core. On Debian and Ubuntu:", install_rdma)
     elif name.startswith("cudnn"):
         yield Fix("cuDNN is not part of the toolkit. Use the copy that came with torch.", _headers_of_wheel("cudnn"))
     elif library := re.match("cu(?:blas|sparse|solver|rand|fft)", name):

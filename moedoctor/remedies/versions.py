@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
 
-from moedoctor.actions import ByHand, CondaInstall, FetchToolkit, Provide
+from moedoctor.actions import ByHand, CondaInstall, FetchToolkit, Provide, SetVariable
 from moedoctor.catalog import compatibility as tables
 from moedoctor.catalog.judge import HostCompiler, Part, Setup, newest_compiler
 from moedoctor.catalog.known_bugs import KNOWN_BUGS
@@ -254,10 +254,22 @@ def _other_pair(values: Values) -> Iterator[Fix]:
 def _other_targets(values: Values) -> Iterator[Fix]:
     if "nvrtc" in values:
         yield Fix("Use a torch and a toolkit of a CUDA that knows this GPU: the NVRTC that loads comes with them.")
+    if "own_ptxas" in values:
+        summary = "If the ptxas is triton's own, name that of a toolkit that knows this GPU."
+        yield Fix(summary, SetVariable("TRITON_PTXAS_PATH", "/usr/local/cuda/bin/ptxas"))
+    if values.keys() & {"refusal", "family"}:
+        yield Fix("Choose another of the project's back ends, or a release of it that has kernels for this GPU.")
+        yield Fix("If the GPU is newer than the nvcc in CUDA_HOME, use a newer toolkit: projects also ask that.")
+        return
+    if target := re.fullmatch(r"sm_(9|1[0-2])(\d)", values.get("target", "")):
+        summary = f"Instructions such as wgmma need the target {target[0]}a. If the GPU has them, build for that."
+        yield Fix(summary, arch_list(f"{target[1]}.{target[2]}a"))
     if lowest := re.search(r"(\d+)(\d)(a?)", values.get("lowest", "")):
         yield Fix(f"Build only for GPUs of {lowest[0]} or later.", arch_list(f"{lowest[1]}.{lowest[2]}{lowest[3]}"))
     arch = re.sub(r"compute_|sm_|\.|\+PTX", "", values.get("arch", ""))
-    first, last = tables.FIRST_CUDA.get(arch) or tables.FIRST_CUDA.get(arch.rstrip("a")), tables.LAST_CUDA.get(arch)
+    first, last = tables.FIRST_CUDA.get(arch) or tables.FIRST_CUDA.get(arch.rstrip("af")), tables.LAST_CUDA.get(arch)
+    if first and arch.endswith("f"):  # Targets for a whole family came with CUDA 12.9.
+        first = max(first, "12.9", key=Version)
     if first or last:
         gpus = (int(arch.rstrip("af")),)
         exact = _from_log(values, "toolkit", gpus=gpus, targets=(arch,)) if "torch_cuda" in values else ()

@@ -8,16 +8,22 @@ from moedoctor.logs.signatures import (
     failures,
     frames,
     importing,
+    installing,
     loading,
     nccl,
+    releases,
+    rocm,
     running,
     toolkit,
     torch_api,
+    windows,
 )
 
 SIGNATURES = (
     *failures.EXCEPTIONS,
     *nccl.SIGNATURES,
+    *rocm.SIGNATURES,
+    *windows.SIGNATURES,
     *toolkit.SIGNATURES,
     *architectures.SIGNATURES,
     *compiler.SIGNATURES,
@@ -27,6 +33,8 @@ SIGNATURES = (
     *importing.SIGNATURES,
     *running.SIGNATURES,
     *checks.SIGNATURES,
+    *installing.SIGNATURES,
+    *releases.SIGNATURES,
     *frames.SIGNATURES,
     *failures.SIGNATURES,
 )

@@ -2,26 +2,27 @@
 
 from moedoctor.logs.signatures.entry import Signature
 from moedoctor.logs.signatures.messages import UNDECLARED
+from moedoctor.logs.wording import ANYWHERE_IN_MESSAGE
 
 _ARCH = r"(?P<arch>\w{1,20})"
+_GPU = (
+    r"(?:(?:NVIDIA|the|an?|GPUs?|with|exact|datacenter|supported|devices?) ){0,3}[('\[]{0,2}(?:sm[_ ]?\d{2,3}|gfx\d"
+    r"|(?:compute|CUDA|device) capability|compute \d|Volta|Turing|Ampere|Ada\b|Hopper|Blackwell|[ABH][12]00)"
+)
 
 SIGNATURES = (
     Signature(
         "arch.unsupported",
         rf"Unsupported gpu architecture '(?!compute_'){_ARCH}",
         rf"Value '{_ARCH}' is not defined for option 'gpu-(?:name|architecture|code)'",
-        r"unsupported CUDA gpu architecture: (?P<arch>\w{1,20})",
         r"'(?P<arch>sm_\w{2,4})' is not a recognized processor for this target",
         rf"Unsupported \.target '{_ARCH}'",
         rf"fatal ?: Arch '{_ARCH}' not supported",
-        r"Unsupported CUDA arch(?:itecture)?:? \(?(?P<arch>[\w.]{2,20})",
-        r"(?P<arch>SM_?\d{2,3}) is not (?:defined|supported by this version)",
         says="This toolkit does not know {arch}",
     ),
     Signature(
         "arch.unsupported",
         r"Unknown CUDA arch \((?P<arch>[^)]{0,60})\) or GPU not supported",
-        r"Unknown CUDA Architecture Name (?P<arch>\S{1,20})",
         says="This torch does not accept the architecture {arch}",
     ),
     Signature(
@@ -66,7 +67,6 @@ SIGNATURES = (
         r"requires \.target (?P<lowest>sm_\d{2,3}a?) or higher",
         r"conversion (?:function )?from '(?:const )?_*nv_bfloat162?'(?: \(aka '\w{1,20}'\))? to '(?:const )?__half2?'",
         r"Bfloat16 is only supported on GPUs with compute capability",
-        r"FlashInfer requires (?:GPUs with )?sm\d\d",
         r"overloaded function 'atomicAdd' matches the argument list argument types are: \((?:double|_*half2?"
         r"|__nv_bfloat162?|c10::Half) \*, (?:const )?(?:double|_*half2?|__nv_bfloat162?|c10::Half)\)",
         r"not supported on \.target '(?P<target>sm_\w{2,4})'",
@@ -78,12 +78,9 @@ SIGNATURES = (
         r"not supported on (?:this|pre-\w{1,12}) architecture",
         r"error: [^:]{0,80} for this GPU architecture",
         r"function 'atomicCAS' matches the argument list argument types are: \(unsigned short",
-        r"requires? (?:a )?(?:minimum )?(?:CUDA )?(?:arch(?:itecture)?|target) (?:of )?(?:>= ?)?(?P<lowest>sm_\d\d)",
+        r"#error [^:]{0,80}requires (?P<lowest>sm_\d{2,3}a?)",
         r"(?:CUDA atomics|synchronization primitives) are only supported for (?P<lowest>sm_\d\d)",
-        r"only supports (?:Ampere|Hopper|Turing) GPUs or newer",
         r"Triton only supports devices of CUDA Capability >= ",
-        r"(?:Error|Exception): [^:]{0,80}requires (?:a )?(?:GPUs? with )?(?:compute capability|sm_?\d\d)",
-        r"GPUs with compute capability below [\d.]{3,4} are not supported",
         says="The code needs a newer GPU than the oldest that it was built for",
     ),
     Signature(
@@ -94,14 +91,42 @@ SIGNATURES = (
         r"|h2?(exp|log|r?sqrt|sin|cos|rcp)(2|10)?|atomic[A-Z]\w+_(system|block)|__bfloat1622float2",
         says="{name} does not exist on the oldest GPU that the code was built for",
     ),
+    # A project's own words for a GPU that it has no kernel for.
+    Signature(
+        "arch.unsupported",
+        rf"{ANYWHERE_IN_MESSAGE}\b(?P<refusal>Unsupported) (?:CUDA |GPU |device |SM |compute )?"
+        r"(?:arch(?:itecture)?\b(?!:? '?(?:x86|aarch|arm|\w+For[a-z]))|GPU\b|SM\b|capability)",
+        rf"{ANYWHERE_IN_MESSAGE}\b(?P<refusal>only) "
+        rf"(?:supports?|(?:supported |runs |available |works )?(?:on|for)) {_GPU}",
+        rf"{ANYWHERE_IN_MESSAGE}\b(?P<refusal>require)s? {_GPU}",
+        rf"{ANYWHERE_IN_MESSAGE}\b(?P<refusal>not) (?:yet )?(?:support|(?:supported|implemented|available) (?:on|for)) "
+        rf"(?:{_GPU}|(?:this|the current|your) (?:GPU|architecture))",
+        rf"{ANYWHERE_IN_MESSAGE}\b(?P<refusal>sm)_?\d{{2,3}}[af]? (?:is )?not (?:yet |currently )?supported",
+        rf"{ANYWHERE_IN_MESSAGE}\b(?P<refusal>expects) arch to be (?:one of|in) ",
+        r"No supported CUDA architectures found for (?P<refusal>major) versions",
+        r"out of resource: (?P<refusal>shared) memory, Required: \d+, Hardware limit",
+        role="symptom",
+        may_be_harmless=True,
+        says="The project has no kernel for this GPU",
+    ),
+    Signature(
+        "arch.unsupported",
+        r"CUDA error \(\S{0,250}?(?P<family>hopper|blackwell|sm_?\d{2,3})\S{0,99}\): invalid argument",
+        role="symptom",
+        says="A kernel for {family} fails to launch, as it does on a GPU of another family",
+    ),
+    Signature(
+        "toolkit.too-old",
+        r"SM \d{1,2}\.\w requires CUDA >= (?P<needed>\d\d\.\d)",
+        says="The nvcc that compiles at run time is too old for this GPU, which needs CUDA {needed}",
+    ),
     Signature(
         "build.no-arch",
         r"_get_cuda_arch_flags.{0,900}?(?P<quote>IndexError: list index out of range)",
         r"arch_list\[-1\] \+= '\+PTX'.{0,300}?(?P<quote>IndexError)",
         r"CUDA_ARCHITECTURES is empty for target",
         r"arch_bin wasn't set for some reason",
-        r"Unknown compute capability\. Specify",
-        r"Error: No (?:GPUs found|target compute capabilities|supported CUDA architectures found)",
+        r"Error: No (?:GPUs found|target compute capabilities|supported CUDA architectures found(?! for major))",
         r"(?:Error|Exception): [^:]{0,150}(?:set|specify) (?:the )?(?:environment variable )?'?TORCH_CUDA_ARCH_LIST",
         r"CUDA_ARCHITECTURES is set to 'native', but no (?:NVIDIA )?GPU was detected",
         r"CMAKE_CUDA_ARCHITECTURES must be non-empty",

@@ -13,8 +13,6 @@ _NEEDS_STANDARD = (
     r"requires compiler and library support for the ISO C\+\+ 20(?P<standard>\d\d)",
     r"error: [^:]{0,150}only available with '?-std=c\+\+(?P<standard>\d\d)",
     r"is only available from C\+\+(?P<standard>\d\d) onwards",
-    r"error: [^:]{0,100}(?:is|are) a C\+\+(?P<standard>\d\d) extension",
-    r"requires compiler support for the ISO C\+\+ 20(?P<standard>\d\d)",
     r"#error '?[\w.+ ]{1,40} requires C\+\+(?P<standard>\d\d)",
     r"#error '?C\+\+(?P<standard>\d\d) (?:or \w{1,9} )?(?:support )?(?:is )?required",
     r"note: (?:C\+\+\d\d )?'\w{1,20}' only available with '?-std=c\+\+(?P<standard>\d\d)",
@@ -97,7 +95,6 @@ SIGNATURES = (
         rf"|decltype|constexpr)|user-defined literal"
         r"|invalid (?:type|combination)|attribute |this declaration|argument list for class template|function call is)",
         rf"/lib/gcc/\S{{1,99}}/include/\w{{1,40}}\.h{_BY_NVCC}",
-        rf"MSVC[/\\]\S{{1,20}}[/\\]include[/\\]\w{{1,30}}(?:\.h)?{_BY_NVCC}(?:expected an? |identifier ')",
         role="symptom",
         says="nvcc cannot read this compiler's standard library",
     ),
@@ -115,6 +112,12 @@ SIGNATURES = (
         name=r"u?int(8|16|32|64|ptr)_t",
         role="symptom",
         says="The source uses {name} without <cstdint>",
+    ),
+    Signature(
+        "build.source-error",
+        r"identifier '(?P<math_constant>M_(?:PI|E|LOG2E|LOG10E|LN2|SQRT\w{1,3}|2_SQRTPI))' is undefined",
+        role="symptom",
+        says="The source uses {math_constant}, which this compiler does not define by default",
     ),
     Signature(
         "compiler.too-new",
@@ -140,17 +143,13 @@ SIGNATURES = (
         r"(?:Error|Exception)\b.{0,100}?GCC[- ](?:version )?(?:>=? ?)?(?P<oldest_gcc>\d{1,2})[\d.]{0,5} "
         r"(?:or (?:later|newer|higher|above) )?is required",
         r"unrecognized command.line option '-std=(?:c|gnu)\+\+(?P<standard>\d\w)'",
-        r"invalid value '(?:c|gnu)\+\+(?P<standard>\d\w)' in '-std=",
         r"requires the language dialect 'CXX(?P<standard>\d\d)'",
         r"invalid static_cast from type 'const torch::OrderedDict",
         r"Error: no such instruction: ",
-        r"(?:GCC|g\+\+) version (?:must be at least|is too old)",
-        r"unrecognized command.line option '-fstack-protector-strong'",
         r"unrecognized command.line option '-(?:mavx512\w*|mamx-\w+|mavxvnni|fno-plt|ffile-prefix-map\S*"
         r"|fcf-protection\S*|fstack-clash-protection|fdiagnostics-color\S*)'",
         r"bad value \(?'[\w-]{1,30}'\)? for '-m(?:arch|tune)=' switch",
-        r"pybind11 (?:[\d.+]{1,6} )?requires (?:gcc|clang|MSVC)",
-        *(rf"/c\+\+/{major}(?:\.[\d.]{{1,4}})?/\S{{1,60}}: error: (?!#error)" for major in (4, 5)),
+        r"/include/c\+\+/[45](?:\.[\d.]{1,4})?/\S{1,60}: error: (?!#error)",
         r"The compiler feature 'cxx_std_(?P<standard>\d\d)' is not known to",
         r"Neither (?:#include )?<filesystem> nor",
         r"sorry, unimplemented: ",
@@ -203,7 +202,6 @@ SIGNATURES = (
         "compiler.cxx-standard",
         r"ISO C\+\+17 does not allow (?:dynamic exception|'register')",
         r"/c\+\+/\S{1,99}\(\d+\): error: '\w{1,60}' is not a function or static data member",
-        r"nvcc fatal ?: redefinition of argument 'std'",
         r"Value 'gnu\+\+\d\w' is not defined for option 'std'",
         r"error: expected [^|]{1,99}\| [^|]{0,60}?std::\w{1,40}_v<",
         r"identifier '(?:nullptr|noexcept|constexpr|decltype|concept|consteval)' is undefined",
@@ -243,7 +241,6 @@ SIGNATURES = (
     Signature(
         "compiler.known-bug",
         r"internal compiler error: (?P<bug>Segmentation fault|in \w{1,60}, at)",
-        r"basic_string\.tcc:\d+:\d+: error: cannot call (?P<bug>member) function",
         r"/c\+\+/6[\d.]{0,4}/(?P<bug>tuple):\d+:\d+: error: (?:mismatched argument pack|wrong number of template)",
         r"nvcc error ?: '(?P<bug>cicc|cudafe\+\+|ptxas)' died (?:due to signal (?:11|6)\b|with status 0xC0000(?:005"
         r"|409))",

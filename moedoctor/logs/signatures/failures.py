@@ -16,7 +16,7 @@ EXCEPTIONS = (
     Signature(NOISE, _LINKER_FAILED, *NO_REFERENCE, needs="probing"),
 )
 
-_EXCEPTION_ENDINGS = ("Unavailable", "Missing", "NotFound", "Failed", "Failure", "Conflict")
+_EXCEPTION_ENDINGS = ("Unavailable", "Missing", "NotFound", "Failed", "Conflict")
 _NOT_PROSE = "".join(f"(?<!{word} )" for word in ("this", "the", " an", "following", "same", "my", "new", "no", "of"))
 _SOURCE = r"(?<![^\s'])(?P<name>[^\s']{1,250}?)"
 COMPILE_ERROR = (
@@ -29,24 +29,34 @@ IN_LIBRARY = Signature(
     *COMPILE_ERROR,
     name=r"(/usr/(include|lib)|.*(/include/bits/|[/\\]torch[/\\]+(lib/)?include|/include/c\+\+|/sysroot/|/lib/gcc/"
     r"|include[/\\](c10|ATen|pybind11)[/\\]|/targets/|MSVC|(?i:cuda)[-/\\]?v?[\d.]*[/\\]+(bin/\.\./)?include"
-    r"|/nvidia/)).*|.*\.py",
+    r"|/nvidia/)).*|.*\.py|.*meson\.build",
     role="symptom",
     says="A compile error of no known kind",
 )
 BUILD_ENDS = (r"ninja: build stopped", r"error: command '?\S{1,250} failed")
 """After these, the same build prints no more compile errors."""
-UNKNOWN_SYMBOL = r"undefined symbol: "
-VAGUE = (
+_FAILED = (
     r"\.\.\. Failed!",
     r"CalledProcessError",
     r"Error compiling ",
     r"errors? detected in the compilation",
-    r"exited with (?:exit )?(?:code|status) [1-9]",
     r"Traceback \(most recent call last\)",
     r"(?<![\w'(])(?<!except )(?<!raise )AssertionError(?![\w:'(,)])",
     r"returned non-zero exit status",
     r"\.py', line \d+, in <module> ",
 )
+_FAILED_OR_CAUGHT = (
+    r"\.py', line \d+, in \w",
+    r"(?:failed|finished|terminated|exited) with (?:exit |error |return )?(?:code|status):? -?[1-9]",
+    r"returned a non-zero code",
+    r"(?:Build|Compilation|Installation|Import) failed\b",
+    r"(?<![\w-])Failed to (?:build|compile|import|install|load|initialize|start) ",
+)
+_LEVELS = tuple(
+    rf"(?<![\w=.'/-])(?=(?P<name>\w+)){level}(?=[] |])(?! ?:|\S* (?:pip's|ld\.so))"
+    for level in ("error", "failed", "fatal")
+)
+VAGUE = (*_FAILED, *_FAILED_OR_CAUGHT, *_LEVELS)
 """These are the first error only where the log has no other."""
 
 SIGNATURES = (
@@ -72,12 +82,21 @@ SIGNATURES = (
         r"modified by an inplace operation",
         r"does not require grad and does not have a grad_fn",
         r"(?:expected|found) (?:scalar type|dtype) \w{1,12} but (?:found|expected)",
+        r"expected target dtype to be ",
+        r"is not on the expected device ",
         r"mat1 and mat2 must have the same dtype",
         r"Input type \([\w.:]{1,40}\) and (?:weight|bias) type",
         r"index \S{1,20} is out of bounds for (?:dimension|axis)",
         r"Error\(s\) in loading state_dict",
         r"Expected all tensors to be on the same device",
         r"device-side assert triggered",
+    ),
+    # Checks of the environment run at import or say what they want. These are checks of a function's arguments.
+    Signature(
+        PROGRAM_ERROR,
+        r"line \d+, in (?!\w*(?:cuda|version|init|load|build|compile|check|find|get_|setup|main))\w{1,99} "
+        r"(?:assert .{0,200}?(?:% ?\d|shape|size\(|dim\(|contiguous).{0,200}?)?(?P<quote>AssertionError)(?![\w:])",
+        unless="building",
     ),
     IN_LIBRARY,
     Signature(
@@ -114,26 +133,29 @@ SIGNATURES = (
         r"(?<![\w.])(?<!following )[\w.]{0,80}Exception: ",
         *(rf"(?<![\w.])\w{{1,40}}\.[\w.]{{1,80}}{ending}: " for ending in _EXCEPTION_ENDINGS),
         r"Assertion '.{1,300}?' failed",
-        r"No solution found when resolving",
         r"error while loading shared libraries: ",
         rf"(?<![\w-]){_NOT_PROSE}error ?: (?!pip's dependency resolver|ld returned|libaio|ld\.so: object)",
         r"(?:nvcc|ptxas|nvlink|fatbinary|line \d+;) fatal ?: ",
-        *NO_REFERENCE,
         r"multiple definition of ",
         r"ninja: fatal: ",
         r"THCudaCheck FAIL ",
-        r"CMake Error",
+        r"CMake Error(?: (?:at|in) \S{1,250}(?: \(\w{1,60}\))?: \S{1,99})?",  # Its message is on the next line.
         r"Error response from daemon: ",
         r"error (?:LNK|MSB)\d{4}: ",
         r"NCCL (?:error|failure) (?:at|in) ",
-        r"CUDA (?:error|failure) (?:at|in) \S{1,250}:\d",
-        r"Could not find a version that satisfies",
+        r"CUDA (?:error|failure) (?:\(|(?:at|in) \S{1,250}:\d|\d)",
+        r"(?<![\w-])fatal: (?!not a git repository|No names found|no tag exactly|detected dubious)",
+        r"Assertion (?:failed|error)\b",
+        r": non-zero status: \d",
+        r"(?:Caught|with|received|by) <?signals?[ .](?:SIG)?(?:[46789]|11|SEGV|ABRT|KILL|BUS|ILL)\b",
+        r"Windows fatal exception",
+        r"Memory access fault by GPU",
+        r"cannot import name '",
         r"Segmentation fault",
         r"Illegal instruction",
         r"failed \(exitcode: -?\d",
         r"\(core dumped\)",
         r"terminate called ",
-        UNKNOWN_SYMBOL,
         r"sh: \d+: \S{1,250}: not found",
         r": command not found",
         role="hint",
@@ -143,5 +165,13 @@ SIGNATURES = (
     Signature(
         "log.unrecognised", r"(?<!\S)(?<!was )(?<!got )(?<!says )(?=(?P<name>K))Killed(?!\S)", name="K", role="hint"
     ),
-    Signature("log.unrecognised", *VAGUE, role="hint"),
+    # Loggers and test runners write these in capitals, and people do not.
+    Signature(
+        "log.unrecognised",
+        *_LEVELS,
+        name="ERROR|FAILED|FATAL",
+        role="hint",
+    ),
+    Signature("log.unrecognised", *_FAILED, role="hint"),
+    Signature("log.unrecognised", *_FAILED_OR_CAUGHT, role="hint", may_be_harmless=True),
 )

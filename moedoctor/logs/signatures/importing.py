@@ -1,15 +1,29 @@
 """Faults that show when Python imports a package: what is absent, hidden or incomplete."""
 
 from moedoctor.logs.signatures.entry import Signature
-from moedoctor.logs.signatures.messages import NO_HEADER, NO_IMPORT, NO_MODULE
+from moedoctor.logs.signatures.messages import (
+    COMPILED,
+    NO_ATTRIBUTE,
+    NO_HEADER,
+    NO_IMPORT,
+    NO_IMPORT_FROM,
+    NO_MODULE,
+    NOT_A_MODULE,
+)
+from moedoctor.logs.wording import ANYWHERE_IN_MESSAGE, RAISED
 
-_NOT_A_MODULE = r"(?!(?:is|has|use|no|get|set|check|load|init|num|n|to)_|(?:typing|mypy)_extensions)"
-_COMPILED = (
-    rf"(?:.*\.)?{_NOT_A_MODULE}(?:_C\w*|_ext|_backend|csrc|\w+_C|_?cuda_\w+|fused_\w+|\w+Cuda\w*|\w+_lib|cpu_ada\w+"
-    r"|\w*_(?:cuda|CUDA|cpp|ext|kernels?|ops|gpu|backend|plugin)(?:_\w+)?|\w*_(?:cu|cc|cpu|op|extensions|cython"
-    r"|pybind|native)"
-    r"|cython_\w+"
-    r"|MultiScaleDeformableAttention|dropout_layer_norm)|.*\._C\..*"
+# These take the place of a missing package or module where the traceback shows better.
+PRESENT_BUT_BROKEN = Signature(
+    "python.import-failed",
+    role="symptom",
+    may_be_harmless=True,
+    says="{name} is installed, since a traceback runs inside it, but it does not import",
+)
+HIDDEN_BY_CHECKOUT = Signature(
+    "python.shadowed",
+    role="symptom",
+    may_be_harmless=True,
+    says="Python imports a source folder, which has no {name}, in place of the installed package",
 )
 
 SIGNATURES = (
@@ -18,11 +32,9 @@ SIGNATURES = (
         r"Failed to load PyTorch C extensions",
         r"No module named 'torch\._C'",
         r"you should not try to import \w{1,30} from its source",
-        r"consider renaming '\S{1,250}' since it has the same name",
         r"module 'torch' has no attribute '(?:__version__|nn|cuda|Tensor|version)'",
         r"No module named '[\w.]{1,99}'; '[\w.]{1,99}' is not a package",
         r"You are importing \S{1,30} (?:from )?(?:within|inside) (?:its own|its|the) (?:root|source)",
-        r"attempted to import \S{1,30} from (?:its|the) source",
         r"from partially initialized module '\w{1,60}' \(most likely due to a circular import\) "
         r"\((?![^)]{0,300}(?:-packages|\.egg|__init__))",
         r"Found multiple shared object files",
@@ -57,14 +69,29 @@ SIGNATURES = (
         r"Distributed package doesn't have NCCL built in",
         r"torch\.version\.cuda\.(?:split|replace).{0,300}?(?P<quote>'NoneType' object has no attribute)",
         r"module 'torch\._C' has no attribute '_cuda_(?:setDevice|getDeviceCount|init)'",
-        r"libtorch_cuda\.so.{0,9}needed by",
     ),
     Signature("torch.cpu-only", r"c10/cuda/impl/cuda_cmake_macros\.h'?:? (?:No such file|file not found)"),
     Signature(
         "extension.not-built",
         *NO_MODULE,
         *NO_IMPORT,
-        name=rf"(?!torch\.|transformers\.|tensorflow){_COMPILED}",
+        name=rf"(?!torch\.|transformers\.|tensorflow){COMPILED}",
+        role="symptom",
+        may_be_harmless=True,
+        says="The compiled module {name} is not there",
+    ),
+    Signature(
+        "extension.not-built",
+        *NO_IMPORT_FROM,
+        name=r"(?!torch\.).*\._(C|ext)",
+        role="symptom",
+        may_be_harmless=True,
+        says="The compiled {name} has no {member}: that part was not built",
+    ),
+    Signature(
+        "extension.not-built",
+        *NO_MODULE,
+        name=r"(?!torch\.|transformers\.)(.*\._C\.)?fused_\w+",
         role="symptom",
         may_be_harmless=True,
         says="The compiled module {name} is not there",
@@ -88,13 +115,11 @@ SIGNATURES = (
         "extension.not-built",
         r"Cannot import JIT optimized kernels",
         r"name '_C' is not defined",
-        rf"name '{_NOT_A_MODULE}\w{{1,40}}_(?:cuda(?:_\w{{1,20}})?|ext|kernels|ops|C)' is not defined",
+        rf"name '{NOT_A_MODULE}\w{{1,40}}_(?:cuda(?:_\w{{1,20}})?|ext|kernels|ops|C)' is not defined",
         r"Error: [\w.]{1,80} requires cuda extensions",
         r"'_OpNamespace' (?:'\w{1,60}' )?object has no attribute",
         r"'NoneType' object has no attribute '\w{1,60}_(?:fwd|bwd|cuda)'",
         r"No such operator \w{1,60}::",
-        r"(?:Error|Exception): [^:]{0,80}(?:extensions?|kernels?|ops) (?:is |are |was |were )?not (?:built"
-        r"|compiled|installed)",
         r"must install APEX with --cpp_ext",
         r"next\(\w{1,30}\.glob\(.{0,200}?(?P<quote>StopIteration)",
         r"Could not find shared object file for",
@@ -129,7 +154,6 @@ SIGNATURES = (
         r"was not compiled with neural network support",
         r"implementation for device cuda:\d+ not found",
         r"Error: [^:]{0,60}not (?:compiled|built) with (?:GPU|CUDA) support",
-        r"Error: (?:CUDA|GPU) version not (?:implemented|compiled)",
         r"wasn't buil[dt] with CUDA support",
         r"operator wasn't built",
         r"Could not run '(?!aten::|quantized::)\w{1,40}::\w{1,60}' with arguments from the 'CUDA' backend",
@@ -139,9 +163,11 @@ SIGNATURES = (
     ),
     Signature(
         "build.stale",
-        r"AttributeError: module '(?P<name>[\w.]{1,99})' has no attribute '(?P<member>\w{1,80})'",
-        name=r"(?!torch\.)(.*\.)?(_C|_ext|\w+_(cuda|C|ext|kernel))",
+        *NO_ATTRIBUTE,
+        *NO_IMPORT_FROM,
+        name=r"(?!torch\.)(.*\.)?(_C|_ext|\w+_(cuda|C|ext|(custom|cuda)_kernel))",
         role="symptom",
+        may_be_harmless=True,
         says="The compiled module {name} has no {member}: it was built from other sources, or without a part",
     ),
     Signature(
@@ -149,14 +175,18 @@ SIGNATURES = (
         *NO_MODULE,
         r"PackageNotFoundError: (?:No package metadata was found for )?(?P<name>\w[\w-]{0,60})\b(?![.(]\w| =)(?<!pass)",
         r"DistributionNotFound: The '(?P<name>\w[\w-]{0,60})",
-        r"No module named '(?P<name>nvidia)\.\w{1,30}'",
+        r"No module named '(?P<name>nvidia|google)\.\w{1,30}'",
         r"Error: (?P<name>[\w-]{1,60}) (?:does not seem to be installed|module not found, please install)",
         r"the package (?P<name>[\w-]{1,60}) seems to be not installed",
         r"packages that were not found in your environment: (?P<name>[\w-]{1,60})",
-        r"(?:Import|NotFound)Error: Please install '?(?!(?:Py)?torch|the |a |CUDA)(?P<name>[\w-]{1,60})",
+        r"(?:Import|NotFound)Error: (?:\w{1,20}: )?Please install '?(?!(?:Py)?torch|the |a |CUDA)"
+        r"(?P<name>[\w-]{1,60})(?![\w-]|'? ?[<>=])",
         r"Error: '?(?!(?:Py)?torch|ninja|CUDA|nvcc|gcc|MSVC)(?P<name>[\w-]{1,60})'? (?:is required to (?:build|use)"
         r"|is not installed)",
-        name=r"[\w-]+",
+        rf"{RAISED}'?(?P<name>[\w-]{{1,60}})'?(?:, which)? is not installed",
+        rf"{ANYWHERE_IN_MESSAGE}(?<!re)install (?:it |this )?(?:with|via|using|by running|by):? '?pip install "
+        r"(?P<name>\w[\w-]{0,60})(?![\w-]|[<>=+:])",
+        name=r"(?!(?i:(py)?torch|cuda|nvcc|ninja|gcc|msvc|it|which|but|extension|kernel|driver|toolkit|compiler)$)[\w-]+",
         role="symptom",
         may_be_harmless=True,
         says="The Python package {name} is not installed",
@@ -171,13 +201,10 @@ SIGNATURES = (
         r"Some build dependencies for \S{1,250} are missing: '(?!torch\b)(?P<name>[\w-]{1,60})",
         r"Cannot find a working (?P<name>triton) installation",
         r"No module named '(?P<name>distutils)\.\w",
-        r"(?P<name>wheel) package is required to build",
         r"(?P<name>CMake) must be installed",
-        r"(?:Cannot|Could not|Unable to) find (?P<name>CMake)(?: executable|\b(?![./]))",
         r"No such file or directory: '(?P<name>cmake)'",
         r"sh: (?:(?:line )?\d+: )?(?P<name>cmake): (?:command )?not found",
         r"configuration file provided by '(?P<name>pybind11)'",
-        r"cannot import name '(?P<name>packaging)' from 'pkg_resources'",
         says="The Python package {name} is not installed",
     ),
     Signature(

@@ -16,7 +16,6 @@ _DAMAGED = tuple(
         "cannot read file data",
         "ELF load command",
         r"unsupported version \d+ of Ver",
-        "only ET_DYN",
     )
 )
 
@@ -53,18 +52,9 @@ SIGNATURES = (
     ),
     _caught(
         "loader.library-missing",
-        r"DLL load failed(?: while importing \w{1,60})?: (?:The specified module could not be|\?{4,9}(?!\?))",
-        r"Could not find module '[^']{1,250}' \(or one of its dependencies\)",
-        r"Error: \[WinError 126\] (?!.{0,200}?torch[/\\]lib[/\\])",
+        r"Library not loaded: (?!.{0,500}?Reason: Incompatible library version)",
         r"Could not find any NVRTC library",
         r"nvrtc: error: failed to (?:load builtins|open nvrtc-builtins)",
-        r"(?:Could not locate|Could not load library) \w{1,60}\.dll",
-        r"Library not loaded: (?!.{0,500}?Reason: Incompatible library version)",
-    ),
-    _caught(
-        "abi.torch-mismatch",
-        r"DLL load failed while importing (?:_C|\w{0,60}_(?:cuda|ext)): The specified procedure could not be",
-        r"Error: \[WinError 127\] (?!.{0,200}?torch[/\\]lib[/\\])",
     ),
     _caught(
         "loader.wrong-library",
@@ -78,12 +68,8 @@ SIGNATURES = (
         r"(?<!\w)(?:lib|/lib)(?:cu(?!da\.so)|nv)\w{1,30}\.so[\d.]{0,9}: undefined symbol: "
         r"(?!nccl|__cudaRegisterFatBinary\b)",
         r"version '(?:OPENSSL|LIBFFI|ZLIB|GCC|OMP|NCURSES\w{0,9}|libcud\w{1,30})_[\w.]{1,20}' not found",
-        r"(?:compiled|built) against cuDNN .{0,80}?(?:linked against|but)",
-        r"compiled using NumPy 1\.x cannot be run in NumPy 2",
-        r"ValueError: numpy\.\w{1,12} size changed, may indicate binary incompatibility",
         r"LD_LIBRARY_PATH contains incompatible version of cudnn",
         r"Python version mismatch: module was compiled for",
-        r"undefined symbol: \w{1,60}, version (?:GLIBC_PRIVATE|LIBFFI|OPENSSL)",
         r"Reason: Incompatible library version",
     ),
     _caught("loader.library-missing", *NO_LIBRARY, says="The loader does not find {name}"),
@@ -92,10 +78,6 @@ SIGNATURES = (
         r"(?P<name>lib(?:cu(?!da\.)|nv(?!idia)|nccl)[\w.-]{1,60}) => not found",
         role="hint",
         says="The loader does not find {name}",
-    ),
-    Signature(
-        "loader.library-missing",
-        r"Error: DLL load failed(?: while importing \w{1,60})?: (?:Das angegebene Modul|Le module|No se puede enc)",
     ),
     Signature(
         "loader.library-missing",
@@ -184,11 +166,9 @@ SIGNATURES = (
         r"/stubs/lib[\w-]{1,30}\.so[\d.]{0,6}: ",
         r"cudaErrorStubLibrary",
         r"CUDA_ERROR_STUB_LIBRARY",
-        r"linked against the stub version of NVML",
         r"version '(?:lib\w{1,30}\.so[\d.]{0,9}|GOMP_[\d.]+)' not found",
         r"cuDNN version incompatibility",
         r"CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH",
-        r"Loaded runtime CuDNN library: [\d.]{1,9} but source was compiled with",
         r"\.so[\d.]{0,12}: (?:invalid ELF header|wrong ELF class)",
     ),
     _caught("torch.import-failed", *_DAMAGED, name=r".*lib(torch|c10).*", says="torch's {name} is damaged"),
@@ -219,5 +199,18 @@ SIGNATURES = (
         r"MKL (?:FATAL )?ERROR: (?:\S{1,250} undefined symbol|Cannot load)",
         r"OMP: Error #15: Initializing",
         says="torch does not fit the installed MKL or OpenMP",
+    ),
+    Signature(
+        "toolkit.too-new",
+        r"hidden symbol '(?P<stub>_Z\w{1,300}?I\w{1,300}E\w{0,300})' isn't defined",
+        says="CUDA 13 hides the stubs of __global__ templates, so one file cannot launch those of another",
+    ),
+    Signature(
+        "link.symbol-undefined",
+        *NO_SYMBOL,
+        *NO_REFERENCE,
+        role="symptom",
+        may_be_harmless=True,
+        says="Nothing that is linked or loaded defines {name}",
     ),
 )

@@ -9,6 +9,16 @@ NUMBER = r"\d{1,4}(?:\.\d{1,4}){0,3}"
 # A project's check may go on to say what it found, which can be too new rather than too old.
 FOUND = r"(?:[^!:]{0,60}?(?:found|got|detected|you have)(?: [a-z]{1,12}){0,3}:? v?(?P<found>\d{1,2}\.\d{1,2}))?"
 
+# The names that projects give to their compiled modules.
+NOT_A_MODULE = r"(?!(?:is|has|use|no|get|set|check|load|init|num|n|to)_|(?:typing|mypy)_extensions)"
+COMPILED = (
+    rf"(?:.*\.)?{NOT_A_MODULE}(?:_C\w*|_ext|_backend|csrc|\w+_C|_?cuda_\w+|\w+Cuda\w*|\w+_lib|cpu_ada\w+"
+    r"|\w*_(?:cuda|CUDA|cpp|ext|kernels?|ops|gpu|backend|plugin)(?:_\w+)?|\w*_(?:cu|cc|cpu|op|extensions|cython"
+    r"|pybind|native)"
+    r"|cython_\w+"
+    r"|MultiScaleDeformableAttention|dropout_layer_norm)|.*\._C\..*"
+)
+
 NO_HEADER = (
     rf"fatal error: {_HEADER}(?:: No such file|:? ?\?|: (?:Datei|Aucun|No existe|Arquivo|File o|Nie ma|Filen))",
     rf"fatal error: '{_HEADER}' file not found",
@@ -31,7 +41,6 @@ UNDECLARED = (
     rf"'{_WORD}': undeclared identifier",
     rf"'{_WORD}': identifier not found",
     rf"the global scope has no '{_WORD}'",
-    rf"'{_WORD}' is not a member of ''?global namespace",
     rf"error: '::{_WORD}' has not been declared",
 )
 _OWNER = r"(?:const )?(?:class |struct )?(?:using \w{1,40} = (?:class |struct )?)?(?P<name>[\w:]{1,120})[^']{0,200}"
@@ -52,7 +61,6 @@ NO_PROGRAM = (
     rf"sh: (?:(?:line )?\d+: )?{_PROGRAM}: No such file or directory",
     r"(?<![^\s'])(?<!type: )(?P<name>[^\s']{1,250}): not found",
     r"(?<![^\s'])(?P<name>[^\s']{1,250}): command not found",
-    r"zsh: command not found: (?P<name>\S{1,250})",
     rf"No such file or directory: '{_PROGRAM}'",
     rf"Not a directory: '{_PROGRAM}'",
     rf"unable to execute '{_PROGRAM}': No such file",
@@ -63,22 +71,17 @@ NO_PROGRAM = (
     rf"'{_PROGRAM}' is not recognized as an internal or external command",
     r"(?<![^\s'])(?P<name>[^\s']{1,250}): No such file or directory nvcc fatal",
     rf"nvcc not found at '{_PROGRAM}'",
-    rf"No such file or directory: b'{_PROGRAM}'",
     rf"cannot execute '{_PROGRAM}': exec",
-    rf"execvp: {_PROGRAM}: No such file",
     rf"sh: (?:(?:line )?\d+: )?{_PROGRAM}: Not a directory",
     rf"collect2: fatal error: cannot find '{_PROGRAM}'",
     r"Unable to run (?P<name>[^\s',]{1,250}/nvcc),",
     r"Error: Cannot find (?P<name>ptxas)\b",
     r"Error: (?P<name>/[^\s']{0,250}/nvcc) (?:does not exist|(?:was |is )?not found)",
-    rf"Could not find compiler '{_PROGRAM}' in PATH",
-    rf"make(?:\[\d\])?: {_PROGRAM}: Command not found",
 )
 NO_LIBRARY = (
     rf"(?<![\w./+-]){_LIBRARY}: cannot open shared object file(?!: Permission denied)",
     rf"(?<![\w./+-]){_LIBRARY}\S{{0,9}} not found in the system path",
     rf"failed to open {_LIBRARY}",
-    rf"Library {_LIBRARY} is not found",
     rf"Unable to load any of \{{{_LIBRARY}",
     rf"(?<![\w./+-]){_LIBRARY}: \?\?\?\?",  # Each character that is not ASCII reads as a question mark.
     rf"(?<![\w./+-]){_LIBRARY}: Kann die Shared-Object-Datei nicht",
@@ -97,15 +100,24 @@ NO_SYMBOL = (
 NO_LINK_LIBRARY = (
     r"cannot find -l(?P<name>:?[\w+.-]{1,80})",
     r"unable to find library -l(?P<name>[\w+.-]{1,80})",
-    r"library not found for -l(?P<name>[\w+.-]{1,80})",
     r"LNK1(?:104|181): [^']{1,60}'(?P<name>[\w.-]{1,80})\.lib'",
     r"ld: (?:\?{3,12}|ne peut (?:pas )?trouver|no se puede encontrar) -l(?P<name>[\w+.-]{1,80})",
     r"ld: library '(?P<name>[\w+.-]{1,80})' not found",
     r"library that provides a shared library for '(?P<name>[\w+.-]{1,80})'",
 )
-NO_REFERENCE = (r"undefined reference to '(?P<name>[^']{1,500})'", r"ld: error: undefined symbol: (?P<name>\S{1,500})")
+NO_REFERENCE = (
+    r"undefined reference to '(?P<name>[^']{1,500})'",
+    r"ld: error: undefined symbol: (?P<name>\S{1,500})",
+    r"error LNK20(?:01|19): unresolved external symbol (?:__imp_)?(?P<name>'[^']{1,500}'|\S{1,500})",
+)
 NO_MODULE = (
     r"No module named '?(?P<name>\w[\w.]{0,200}(?<!\.))",
     r"depends on '(?P<name>[\w.-]{1,80})', but doesn't declare it as a build dependency",
 )
 NO_IMPORT = (r"cannot import name '(?P<name>\w{1,100})'",)
+# A module that lies outside the installed packages is the program's own, and does not count.
+NO_IMPORT_FROM = (
+    r"cannot import name '(?P<member>\w{1,100})' from '(?P<name>[\w.]{1,200})'"
+    r"(?! \((?![^)]{0,300}?(?:-packages|\.egg|[/\\]lib[/\\])))",
+)
+NO_ATTRIBUTE = (r"(?<!initialized )module '(?P<name>[\w.]{1,99})' has no attribute '(?P<member>\w{1,80})'",)

@@ -22,8 +22,5 @@ SIGNATURES = (
         r"NCCL version mismatch(?! check)",
         r"application was compiled with (?:too old version of NCCL|NCCL version \S{1,12} but is running)",
         r"NCCL (?:runtime |library )?version \S{1,12} (?:is older than|does not match|differs from)",
-        r"(?:Error|Exception):? [^:]{0,80}(?:requires|needs?) NCCL (?:version )?(?:>=? ?)?2\.\d",
-        r"Error: [^:]{0,80}only supported for NCCL (?:lib )?version",
-        r"NCCL (?:library )?(?:version )?[\d.]{0,9} ?is too old",
     ),
 )

@@ -38,25 +38,21 @@ SIGNATURES = (
         r"Specify CUDA_TOOLKIT_ROOT_DIR",
         r"uses CUDA but I cannot find the CUDA libraries",
         r"No CUDA toolset found",
-        r"nvcc not found\. Please",
         r"name 'bare_metal_version' is not defined",
         r"/bin/nvcc['\],].{0,200}?(?P<quote>TypeError: unsupported operand type\(s\) for \+: 'NoneType')",
         r"CUDA_HOME, '(?:bin|include|lib).{0,500}?"
         r"(?P<quote>TypeError: expected str, bytes or os\.PathLike object, not NoneType)",
-        r"CUDA (?:installation|toolkit|path) (?:was |is |could )?not (?:be )?found\. (?:Please|Set|Make)",
         r"nvcc binary could not be located",
         r"KeyError: 'CUDA_(?:HOME|PATH)'",
         r"assert (?:\w{1,30}\.)?CUDA_HOME\b.{0,60}? (?P<quote>AssertionError)",
         r"CUDA_TOOLKIT_ROOT_DIR not found or specified",
         r"unknown file type '\.cu'",
         r"Could not find cuda on this system",
-        r"\(message\): CUDA Toolkit not found",
         may_be_harmless=True,
     ),
-    Signature("toolkit.missing", r"was requested, but nvcc was not found", r"No CUDA toolkit found", role="hint"),
+    Signature("toolkit.missing", r"was requested, but nvcc was not found", role="hint"),
     Signature(
         "toolkit.bad-home",
-        r"The CMAKE_CUDA_COMPILER: \S{1,250} is not a full path",
         r"Could not find nvcc executable in path specified by",
         r"Couldn't find CUDA library root",
         r"Failed to extract nvcc implicit link line",
@@ -84,10 +80,7 @@ SIGNATURES = (
         r"Input file '\S{1,250}' newer than toolkit",
         r"macro '__cudaLaunch' (?:passed|requires) \d arguments",
         r"Path to libdevice library not specified",
-        r"Couldn't determine version from header: .{0,600}?cuda_runtime",
         r"Unable to find cuda_runtime\.h in",
-        r"(?:cicc|cudafe\+\+|ptxas|fatbinary|nvlink) (?:fatal|error) ?: Unknown option",
-        r"Command-line error(?: #\d+)?: invalid option: --(?:orig_src_path_name|static-host-stub|c\+\+\d\d)",
         r"'__cuda(?:Launch|P\w{2,3}CallConfiguration|Register\w{1,30})\w{0,9}' was not declared",
         r"ABI version '\d+' is incompatible with target ABI version",
         r"Version mismatch for device code binary",
@@ -95,9 +88,6 @@ SIGNATURES = (
         r"libdevice not found at",
         r"libnvrtc-builtins\S{1,20} is corrupted",
         r"PTX \.version [\d.]{3,4} does not support \.target",
-        r"has assumed a different libcu\+\+ ABI version",
-        r"/(?:include/crt|targets/[\w-]{1,30}/include)/(?:cu|nv|crt|sm_|device_)[\w/]{1,60}\.h"
-        r"(?:pp)?\(\d+\): error: identifier '(?:cu|__nv|nv_)\w{1,60}' is undefined",
         r"namespace 'thrust::cub' has no member",
     ),
     Signature(
@@ -131,7 +121,6 @@ SIGNATURES = (
         r"detected CUDA version \([\d.]{3,8}\) mismatches(?! the version that was used to compile ?PyTorch"
         r" \((?:\d{1,2}\.\d|None))",
         r"were compiled with different CUDA (?:major )?versions(?!.{0,120}? has CUDA version (?:0\.0|-1))",
-        r"CUDA (?:major )?version.{0,60}(?:mismatches|does not match) (?:the )?(?:Py)?torch(?:'s)? CUDA",
         says="The toolkit is CUDA {cuda}, but torch was built with CUDA {torch_cuda}",
     ),
     Signature("toolkit.torch-mismatch", *NO_SYMBOL, name=r"__cuda(P\w+CallConfiguration|RegisterFatBinaryEnd)"),
@@ -161,6 +150,12 @@ SIGNATURES = (
     ),
     Signature(
         "toolkit.headers-missing",
+        *NO_HEADER,
+        name=r"(.*/)?(nvshmem\w*|gdrapi|NvInfer\w*|nvcomp\w*|cudss|nvcuvid)\.h(pp)?|(infiniband|rdma)/.+",
+        says="The header {name} is not found: it belongs to a library that is installed beside the toolkit",
+    ),
+    Signature(
+        "toolkit.headers-missing",
         r"CMake Error.{0,200}?(?P<quote>Could NOT find CUDNN)",
         r"uses cuDNN but I cannot find the cuDNN libraries",
         r"Could not find CUDNN_INCLUDE\w{0,9} using the following",
@@ -181,15 +176,11 @@ SIGNATURES = (
         r"(?P<name>texture) is not a template",
         r"cudaPointerAttributes'(?: \{aka '[^']{1,99}'\})? has no member (?:named )?'(?:memoryType|isManaged)",
         r"'texture' does not name a type",
-        r"no template named 'texture'",
-        r"CUDA Dynamic Parallelism 1 is no longer supported",
         r"is not supported starting from PTX ISA version",
         r"Deprecated feature: '[^']{1,99}' not supported as of PTX version",
         r"PTX contains unsupported call to cudaDeviceSynchronize",
         r"function\('cudaDeviceSynchronize'\) from a __(?:global|device)__ function",
         r"__CUDACC_VER__ is no longer supported",
-        r"(?:cublas|cusparse)\w{0,20}\.h[^ ]{0,12} error: #error .{0,60}?(?:deprecated|no longer|It is an"
-        r" error to include both)",
         r"too few arguments (?:in function call .{0,120}?|to function '\w+ )cuCtxCreate",
         r"no suitable constructor exists to convert from 'int' to 'cudaMemLocation'",
         r"cudaDeviceProp'(?: \{aka '[^']{1,99}'\})? has no member (?:named )?'(?:clockRate|memoryClockRate|computeMode"
@@ -262,7 +253,6 @@ SIGNATURES = (
         r"(?:Error|Exception)\b.{0,120}?requires (?:at least )?CUDA (?:toolkit )?(?:version )?(?:>=? ?)?"
         r"(?P<needed>\d\d(?:\.\d)?)",
         r"(?:Error|Exception)\b.{0,120}?CUDA (?P<needed>\d\d(?:\.\d)?) or (?:higher|newer|later|above) is required",
-        r"CUDA versions below (?P<needed>\d\d) are not supported",
         r"Could NOT find CUDA(?:Toolkit)?: Found unsuitable version",
         r"nvcc fatal ?: Value 'c\+\+(?P<standard>14|17|20|23)' is not defined for option 'std'",
         r"requires the language dialect 'CUDA(?P<standard>\d\d)'",
@@ -274,13 +264,8 @@ SIGNATURES = (
         r"Not a name of any known instruction: '",
         r"Unsupported Toolkit for SM\d{2,3}",
         r"nvrtc: error: unrecognized option --(?:std|device-|dopt|minimal|pch|split-|Ofast)",
-        r"nvrtc: error: invalid value for --std",
-        r"nvcc fatal ?: Unknown option '-{1,2}(?:std=c\+\+\d\d|extended-lambda|allow-unsupported-compiler|Werror="
-        r"|dependency-output|list-gpu)",
         r"Value '(?:all|all-major|native)' is not defined for option",
         r"ptx, line \d+; fatal ?: Parsing error near ':'",
-        r"(?:Error|Exception)\b.{0,120}?CUDA (?:toolkit )?version (?:must be|should be|needs to be) (?:>=|at"
-        r" least) ?(?P<needed>\d\d(?:\.\d)?)",
         r"CUDA (?P<needed>\d\d(?:\.\d)?) or (?:higher|newer|later|above) is required (?:to build|for compute)",
         says="The source needs CUDA {needed} or later",
     ),
@@ -291,7 +276,6 @@ SIGNATURES = (
         r"declaration of '\w{1,9} (?P<name>(?:cospi|sinpi"
         r"|rsqrt)f?)\(\w{1,9}\)[^']{0,30}' has a different exception spec",
         r"bits/math-vector\.h\(\d+\): error: identifier '__\w+' is undefined",
-        r"bits/floatn\.h\(\d+\): error: (?:invalid argument to attribute|identifier '__float128')",
     ),
     Signature(
         "toolkit.glibc-conflict",

@@ -54,8 +54,14 @@ SIGNATURES = (
         says="This torch has no {name}, which came in a later release",
     ),
     Signature(
+        "torch.too-old",
+        r"infer_schema\(func\): (?:Parameter \w{1,60}|Return) has unsupported type list\[",
+        role="symptom",
+        says="This torch cannot read a package's annotations, which a later release can",
+    ),
+    Signature(
         "torch.api-removed",
-        r"cannot import name '(?P<name>\w{1,99})' from 'torch(?:\.[\w.]{1,99})?' \((?!unknown)",
+        r"cannot import name '(?P<name>\w{1,99})' from 'torch(?:\.[\w.]{1,99})?'(?! \(unknown)",
         r"module 'torch(?:\.(?!_C'|ops)[\w.]{1,60})?' has no attribute '(?!(?:__version__|nn|cuda|Tensor|version)')"
         r"(?P<name>\w{1,60})'",
         r"No module named '(?P<name>torch\.(?!_C')[\w.]{1,99})'(?!;)",
@@ -101,7 +107,6 @@ SIGNATURES = (
         r"torch\.utils\.ffi is deprecated",
         r"Legacy autograd function with non-static forward method is deprecated",
         r"No module named '?torch\.(?:_six|utils\.ffi|legacy|utils\.serialization)",
-        r"cannot import name '\w{1,60}' from 'torch\._six'",
         r"module 'torch' has no attribute '_six'",
         r"TypeError: _(?:write_ninja_file|run_ninja_build|jit_compile|get_cuda_arch_flags)\w{0,40}\(\) "
         r"(?:got an|missing|takes)",

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from moedoctor.cli import main
-from moedoctor.logs import text
+from moedoctor.logs import saved
 
 LOG = "nvcc: release 11.8\nImportError: libnvrtc.so.11.0: cannot open shared object file: No such file or directory\n"
 
@@ -19,9 +19,22 @@ def explain(log, *arguments):
 def test_a_file_and_standard_input_give_the_same_report(tmp_path):
     (tmp_path / "build.log").write_text(LOG)
     result = CliRunner().invoke(main, ["explain", str(tmp_path / "build.log")])
-    assert (result.exit_code, result.output) == (1, explain(LOG).output)
+    assert result.exit_code == 1
+    assert result.output.replace(f" --log {tmp_path / 'build.log'}", "") == explain(LOG).output
+    assert explain(LOG).output.endswith("    moedoctor fix\n")
     assert "[loader.library-missing]" in result.output
     assert "line 2: ImportError" in result.output
+
+
+def test_an_unknown_failure_names_the_command_that_looks_further(tmp_path):
+    (log := tmp_path / "my build.log").write_text("KeyError: 'a'")
+    result = CliRunner().invoke(main, ["explain", str(log)])
+    assert result.exit_code == 1
+    assert result.output.endswith(f"moedoctor check --log '{log}'\n")
+
+
+def test_powershells_file_gives_the_same_report():
+    assert explain(LOG.replace("\n", "\r\n").encode("utf-16")).output == explain(LOG).output
 
 
 def test_json():
@@ -37,7 +50,7 @@ def test_json():
 def test_no_cause_is_status_0(log, said):
     result = explain(log)
     assert result.exit_code == 0
-    assert said in result.output
+    assert said in " ".join(result.output.split())
 
 
 @pytest.mark.parametrize(
@@ -45,12 +58,10 @@ def test_no_cause_is_status_0(log, said):
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (LOG.encode("utf-16"), "is UTF-16"),
-        (LOG.encode("utf-16-be"), "not UTF-8"),
-        (gzip.compress(LOG.encode(), mtime=0), "gzip"),
+        (gzip.compress(LOG.encode(), mtime=0), "compressed"),
         (bytes(range(256)) * 4, "binary"),
     ],
-    ids=["empty", "blank", "utf-16", "utf-16 unmarked", "gzip", "binary"],
+    ids=["empty", "blank", "gzip", "binary"],
 )
 def test_what_is_no_log_is_refused(content, said):
     result = explain(content)
@@ -64,7 +75,7 @@ def test_a_missing_file_and_a_folder_are_refused(tmp_path):
 
 
 def test_the_size_limit_holds_for_files_and_pipes(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "SIZE_LIMIT", 50)
+    monkeypatch.setattr(saved, "SIZE_LIMIT", 50)
     (tmp_path / "log").write_text(LOG)
     for result in (explain(LOG), CliRunner().invoke(main, ["explain", str(tmp_path / "log")])):
         assert result.exit_code == 2

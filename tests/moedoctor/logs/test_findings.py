@@ -1,8 +1,11 @@
 """What a finding says, beyond its id."""
 
+import re
+
 import pytest
 
 from moedoctor.logs import explain, read
+from tests.moedoctor.logs.corpus import EXAMPLES
 
 FAILED_BUILD = """\
 running build_ext
@@ -149,11 +152,94 @@ def test_reused_objects_in_a_build_that_succeeded_are_a_warning():
     assert (finding.id, finding.severity) == ("build.stale", "warning")
 
 
-@pytest.mark.parametrize("first", ["ImportError: a.so: undefined symbol: _Z3odd", "ninja: build stopped: it failed."])
-def test_a_missing_module_is_not_blamed_for_an_unknown_failure_before_it(first):
+@pytest.mark.parametrize(
+    ("first", "cause"),
+    [
+        ("ImportError: a.so: undefined symbol: _Z3odd", "link.symbol-undefined"),
+        ("ninja: build stopped: it failed.", "log.unrecognised"),
+    ],
+)
+def test_a_missing_module_is_not_blamed_for_a_failure_before_it(first, cause):
     (finding,) = explain([first, "ModuleNotFoundError: No module named 'project_ops'"])
-    assert (finding.id, finding.evidence[0]) == ("log.unrecognised", f"line 1: {first}")
+    assert (finding.id, finding.evidence[0]) == (cause, f"line 1: {first}")
     assert finding.consequences[0].id == "extension.not-built"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "CUDA error (csrc/kernel.h:180): an illegal memory access was encountered",
+        "12:00:01 | ERROR | the worker gave up",
+        "FAILED tests/test_gemm.py::test_small",
+        "Failed to build kern",
+        "Process finished with exit code 139",
+        "fatal: repository 'kern' does not exist",
+        '  File "train.py", line 3, in main',
+        "Caught signal 11 on rank 3",
+    ],
+)
+def test_a_failure_is_never_called_sound(log):
+    assert [(finding.id, finding.severity) for finding in explain(log)] == [("log.unrecognised", "error")]
+
+
+def test_cmakes_message_is_quoted_with_its_place():
+    (finding,) = explain("CMake Error at CMakeLists.txt:17 (frobnicate):\n  Unknown CMake command.\n")
+    assert finding.evidence == ("line 1: CMake Error at CMakeLists.txt:17 (frobnicate): Unknown CMake command.",)
+
+
+@pytest.mark.parametrize(
+    ("log", "command"),
+    [
+        ("AssertionError: MMCV==1.4.0 is used but incompatible. Please install mmcv>=2.0.0.", None),
+        ("ImportError: tokenizers>=0.21,<0.22 is required", "python -m pip install 'tokenizers<0.22,>=0.21'"),
+        ("ImportError: cannot import name 'f' from 'peft.utils'", "python -m pip install --upgrade peft"),
+        ("ImportError: cannot import name 'f' from 'unheard_of'", None),
+        ("RuntimeError: Numpy is not available", "python -m pip install 'numpy<2'"),
+        (
+            "PyTorch: 2.5.1 /env/site-packages/xformers/_C.so: undefined symbol: _ZN2at4_ops5zeros4callEv",
+            "python -m pip install --upgrade xformers torch==2.5.1",
+        ),
+        ("/env/site-packages/kern_cuda.cpython-311.so: undefined symbol: _ZN2at4_ops5zeros4callEv", None),
+        ("ptxas k.ptx, line 9; error : 'wgmma' not supported on .target 'sm_90'", "export TORCH_CUDA_ARCH_LIST=9.0a"),
+        (
+            "ld: hidden symbol `_Z6kernelILb1EEvi' isn't defined",
+            "export NVCC_APPEND_FLAGS=-static-global-template-stub=false",
+        ),
+        (r"C:\env\a.py RuntimeError: Numpy is not available", 'python -m pip install "numpy<2"'),
+        (r"C:\env\a.py No module named 'triton'", "python -m pip install triton-windows"),
+        ("fatal error C1060: compiler is out of heap space", 'set "MAX_JOBS=2"'),
+        (r"PS C:\src> pip install . fatal error C1060: compiler is out of heap space", '$env:MAX_JOBS = "2"'),
+        ("error: unable to create file a.cpp: Filename too long", "git config --global core.longpaths true"),
+        ("OSError: ROCM_HOME environment variable is not set", "export ROCM_HOME=/opt/rocm ROCM_PATH=/opt/rocm"),
+    ],
+)
+def test_the_first_fixs_command(log, command):
+    assert explain(log)[0].fixes[0].command == command
+
+
+def test_no_fix_for_windows_needs_linux():
+    found = (finding for example in EXAMPLES[::2] for finding in explain("cl.exe\n" + example.text)[:1])
+    commands = {fix.command for finding in found for fix in finding.fixes if fix.command}
+    assert [each for each in commands if re.search(r"export |sudo |eval |'|\$|/usr/", each)] == []
+
+
+def test_a_prebuilt_package_gets_a_wheel_and_a_checkout_a_rebuild():
+    symbol = "undefined symbol: _ZN2at4_ops5zeros4callEv"
+    assert explain(f"/env/site-packages/kern/_C.so: {symbol}")[0].fixes[0].summary.startswith("Take a wheel of kern")
+    assert "--no-build-isolation" in explain(f"/home/user/kern/_C.so: {symbol}")[0].fixes[0].command
+
+
+def test_a_familys_target_needs_the_toolkit_that_brought_it():
+    assert "CUDA 12.9 or later" in fixes("nvcc fatal : Unsupported gpu architecture 'sm_100f'")
+
+
+def test_a_hidden_symbol_is_not_put_down_to_cuda_13_under_cuda_12():
+    log = "-I/opt/cuda-12.4/include ld: hidden symbol `_Z6kernelILb1EEvi' isn't defined"
+    assert explain(log)[0].id == "link.symbol-undefined"
+
+
+def test_moecore_is_offered_for_tutel():
+    assert "moecore.compat" in fixes("ModuleNotFoundError: No module named 'tutel_custom_kernel'")
 
 
 def test_a_later_build_in_a_thread_does_not_hide_the_first():

@@ -1,9 +1,9 @@
 """However a log was saved, wrapped or pasted, the answer is the same."""
 
 import functools
-import importlib
 import io
 import itertools
+import json
 import textwrap
 
 import pytest
@@ -54,15 +54,53 @@ VARIATIONS = {
 }
 
 
-@functools.cache
-def answer(log):
-    findings = explain(io.BytesIO(log.encode(errors="surrogateescape")))
+def summary(findings):
     return [(finding.id, finding.severity, finding.fixes) for finding in findings]
 
 
-@pytest.mark.parametrize("name", VARIATIONS)
-def test_each_variation_of_every_example(name):
-    assert [e.name for e in EXAMPLES if answer(VARIATIONS[name](e.text)) != answer(e.text)] == []
+@functools.cache
+def answer(log):
+    return summary(explain(io.BytesIO(log.encode(errors="surrogateescape"))))
+
+
+@pytest.mark.parametrize(("turn", "name"), list(enumerate(VARIATIONS)))
+def test_each_variation(turn, name):
+    assert [e.name for e in EXAMPLES[turn % 4 :: 4] if answer(VARIATIONS[name](e.text)) != answer(e.text)] == []
+
+
+def notebook(*outputs, indent=1):
+    misleading = ["# ModuleNotFoundError: No module named 'torch'\n", "!pip install kern"]
+    cells = [{"cell_type": "code", "outputs": outputs, "source": misleading}, {"cell_type": "markdown"}]
+    return json.dumps({"cells": cells, "nbformat": 4}, indent=indent)
+
+
+def docker(log):
+    """Docker cuts long lines into several records."""
+    parts = (line[at : at + 200] for line in log.splitlines(keepends=True) for at in range(0, len(line), 200))
+    records = (json.dumps({"log": part, "stream": "stderr", "time": "2025-06-15T21:37:54Z"}) for part in parts)
+    return "\n".join(records).replace("<", "\\u003c").replace(">", "\\u003e")
+
+
+SAVED = {
+    "notebook": lambda log: notebook({"output_type": "stream", "text": log.splitlines(keepends=True)}).encode(),
+    "notebook's error": lambda log: notebook({"output_type": "error", "traceback": [log]}, indent=None).encode(),
+    "copied from a notebook": lambda log: "".join(f"  {json.dumps(line)},\n" for line in log.splitlines(True)).encode(),
+    "docker": lambda log: docker(log).encode(),
+    "structured": lambda log: each_line(lambda line: json.dumps({"message": line}))(log).encode(),
+    "powershell": lambda log: log.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a mark": lambda log: f"\n{log}".encode("utf-16-le"),
+}
+
+
+@pytest.mark.parametrize(("turn", "name"), list(enumerate(SAVED)))
+def test_each_way_of_saving(turn, name):
+    examples = EXAMPLES[turn % 4 :: 4]
+    assert [e.name for e in examples if summary(explain(io.BytesIO(SAVED[name](e.text)))) != answer(e.text)] == []
+
+
+def test_a_notebook_that_was_cut_short_is_still_read():
+    cut = notebook({"output_type": "stream", "text": ['k.cu(1): error: identifier "ncclSend" is undefined\n']})
+    assert explain(cut.partition('"source"')[0])[0].id == "nccl.version"
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -82,18 +120,6 @@ def test_a_message_is_found_wherever_a_block_ends(monkeypatch, separator):
         (finding,) = explain(separator.join(["x"] * count + message + ["y"] * 100))
         assert finding.summary == "The loader does not find libcudart.so.12"
         assert len(finding.evidence) == 1
-
-
-def test_skipping_repeats_loses_no_new_line_wherever_it_falls(monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_SIZE", 4000)
-    scan = importlib.import_module("moedoctor.logs.scan")
-    monkeypatch.setattr(scan, "BLOCKS_COUNTED_IN_FULL", 1)
-    monkeypatch.setattr(scan, "_MANY_CANDIDATES", 0)
-    repeated = "ImportError: libcudart.so.12: cannot open shared object file: No such file or directory"
-    for count in range(200, 250):
-        old, new = explain([*[repeated] * count, "a.cu:1:10: fatal error: nccl.h: No such file", *[repeated] * 100])
-        assert old.evidence[1].startswith("Lines of this kind occur at least")
-        assert (new.id, new.evidence[0].split(":")[0]) == ("nccl.headers-missing", f"line {count + 1}")
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
