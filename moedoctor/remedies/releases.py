@@ -64,7 +64,7 @@ def _fitting_release(values: Values) -> Iterator[Fix]:
     name, bounds = values.get("name", "").partition(".")[0], _bounds(values)
     distribution = _distribution(name)
     if "syntax" in values:
-        yield Fix("Use Python 3.10 or later, or an older release of the package that the traceback ends in.")
+        yield Fix("Use a Python that the package in the traceback supports, or a release of it for this Python.")
     elif "license" in values:
         yield Fix(
             "Upgrade setuptools, which cannot read this pyproject.toml.", _install("setuptools>=77", "packaging>=24.2")

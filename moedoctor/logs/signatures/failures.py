@@ -49,7 +49,7 @@ _FAILED_OR_CAUGHT = (
     r"\.py', line \d+, in \w",
     r"(?:failed|finished|terminated|exited) with (?:exit |error |return )?(?:code|status):? -?[1-9]",
     r"returned a non-zero code",
-    r"(?:Build|Compilation|Installation|Import) failed\b",
+    r"(?:Build|Compilation|Installation|Import|load|launch|initialization|check|download|Command) failed\b",
     r"(?<![\w-])Failed to (?:build|compile|import|install|load|initialize|start) ",
 )
 _LEVELS = tuple(

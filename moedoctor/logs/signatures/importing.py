@@ -33,7 +33,7 @@ SIGNATURES = (
         r"No module named 'torch\._C'",
         r"you should not try to import \w{1,30} from its source",
         r"module 'torch' has no attribute '(?:__version__|nn|cuda|Tensor|version)'",
-        r"No module named '[\w.]{1,99}'; '[\w.]{1,99}' is not a package",
+        r"No module named '[\w.]{1,99}'; '\w{1,99}' is not a package",
         r"You are importing \S{1,30} (?:from )?(?:within|inside) (?:its own|its|the) (?:root|source)",
         r"from partially initialized module '\w{1,60}' \(most likely due to a circular import\) "
         r"\((?![^)]{0,300}(?:-packages|\.egg|__init__))",

@@ -93,7 +93,7 @@ SIGNATURES = (
         rf"ninja: error: '{_SOURCE_FILE}', needed by",
         rf"(?:cc1plus|cc1|gcc|\+\+): (?:fatal )?error: {_SOURCE_FILE}: No such file",
         r"Cannot find source file: (?P<name>\S{1,250})",
-        r"The source directory (?P<name>\S{1,250}) does not (?:appear to )?contain (?:a )?CMakeLists\.txt",
+        r"(?<!\S)(?P<name>\S{1,250}) does not (?:appear to )?contain (?:a )?CMakeLists\.txt",
         r"add_subdirectory given source '(?P<name>\S{1,250})' which is not an existing directory",
         says=_NO_SOURCE,
     ),

@@ -77,9 +77,16 @@ SIGNATURES = (
     ),
     Signature(
         _ID,
-        r"Error: (?!aten::)(?P<function>\w{1,40}::\w{1,99})\(\) (?:expected at most \d|is missing value for argument)",
+        r"Error: (?!aten::)(?P<function>[\w:]{1,140})\(\) (?:expected at most \d|is missing value for argument)",
         role="symptom",
         says="The compiled {function}() takes other arguments than its Python half gives: their releases differ",
+    ),
+    Signature(
+        _ID,
+        r"(?P<syntax>SyntaxError): (?:invalid syntax|future feature)",
+        needs="library",
+        role="symptom",
+        says="This Python cannot read an installed package, which was written for another release of Python",
     ),
     # A package's own check. Those of CUDA, torch and the compiler are in checks.py.
     Signature(
@@ -116,6 +123,7 @@ SIGNATURES = (
     Signature(
         _ID,
         r"VersionConflict: \((?P<name>[\w-]{1,60}) ",
+        r"into a Python object \(type not registered yet",
         r"Descriptors can ?not be created directly",
         r"is already used by a (?P<name>Transformers) config",
         r"but (?P<name>Transformers) does not recognize this architecture",
@@ -129,6 +137,7 @@ SIGNATURES = (
     Signature(
         _ID,
         r"generic_type: type '(?P<twice>\w{1,80})' is already registered",
+        r"cannot initialize type '(?P<twice>\w{1,80})': an object with that name is already defined",
         r"Tried to register an operator \((?P<twice>[\w:]{1,99})",
         r"Only a single TORCH_LIBRARY can be used to register the namespace (?P<twice>\w{1,60})",
         role="symptom",

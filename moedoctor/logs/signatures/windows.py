@@ -54,6 +54,14 @@ SIGNATURES = (
         may_be_harmless=True,
         says="Windows does not find a DLL that {module} needs",
     ),
+    # In a language that is not known here. Nearly always, it says that a DLL is not found.
+    Signature(
+        "loader.library-missing",
+        r"DLL load failed while importing (?P<module>\w{1,60})(?!\w|: (?:The |A dynamic|%1|Access|An App))",
+        role="symptom",
+        may_be_harmless=True,
+        says="Windows cannot load {module} or a DLL that it needs",
+    ),
     Signature(
         "abi.torch-mismatch",
         r"DLL load failed while importing (?P<module>_C\w{0,30}|_[a-z]{1,30}|\w{0,60}_(?:cuda|ext|sm\d+)): "
