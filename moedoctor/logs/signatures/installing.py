@@ -5,6 +5,7 @@ from moedoctor.logs.signatures.messages import NO_HEADER
 
 _REQUIREMENT = r"(?P<name>[\w.-]{1,80})(?P<wanted>[^\s']{0,80})"
 _SOURCE_FILE = r"(?P<name>[^\s']{1,250}\.(?:c|cc|cpp|cu|hip|pyx))"
+_HAS_NO_RELEASE = r"(?:has no wheels with a matching|was not found in the|depends on Python)"
 _NO_SOURCE = "The project's sources lack {name}"
 
 SIGNATURES = (
@@ -67,7 +68,7 @@ SIGNATURES = (
         "install.not-found",
         rf"Could not find a version that satisfies the requirement {_REQUIREMENT}",
         rf"No matching distribution found for {_REQUIREMENT}",
-        rf"Because {_REQUIREMENT} (?:has no wheels with a matching|was not found in the|depends on Python)",
+        rf"Because {_REQUIREMENT} {_HAS_NO_RELEASE}",
         rf"Because there is no version of {_REQUIREMENT}",
         rf"Distribution '{_REQUIREMENT}[^']{{0,250}}' can't be installed because",
         r"Package '(?P<name>[\w.-]{1,80})' requires a different (?P<interpreter>Python)",
@@ -76,7 +77,7 @@ SIGNATURES = (
     ),
     Signature(
         "install.not-found",
-        r"No solution found when resolving",
+        rf"No solution found when resolving(?!.{{0,200}}?Because \S{{1,160}} {_HAS_NO_RELEASE})",
         r"does not include a compatible wheel for the current platform",
         r"PackagesNotFoundError: ",
         role="symptom",

@@ -91,8 +91,8 @@ SIGNATURES = (
     # A package's own check. Those of CUDA, torch and the compiler are in checks.py.
     Signature(
         _ID,
-        rf"{ANYWHERE_IN_MESSAGE}\b(?:requires?|needs?|install|(?:upgrade|downgrade|update) to) {_NAME}(?: version)? ?"
-        rf"'?{_REQUIREMENT}(?![\w. ]{{0,12}}\(from)",
+        rf"{ANYWHERE_IN_MESSAGE}\b(?:requires|(?<!you\s)require|needs?|install|(?:upgrade|downgrade|update) to) "
+        rf"{_NAME}(?: version)? ?'?{_REQUIREMENT}(?![\w. ]{{0,12}}\(from)",
         rf"{RAISED}{_NAME} ?{_REQUIREMENT}'? is required",
         rf"{ANYWHERE_IN_MESSAGE}\b(?:requires?|needs?|install) {_NAME} (?:version )?{_VERSION}'?"
         r"(?:\+| or (?:higher|later|newer|above))",
