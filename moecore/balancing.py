@@ -32,7 +32,8 @@ def _layers(model: nn.Module) -> dict[str, MoE]:
 
 def _built_in_routers(layer: MoE) -> list[Router]:
     """An adapter's wrapper holds the router further down, and PEFT's ``modules_to_save`` a copy too."""
-    return [module for module in layer.router.modules() if isinstance(module, Router)]
+    router = layer.router
+    return [module for module in (router.modules() if router._modules else (router,)) if isinstance(module, Router)]
 
 
 def aux_loss(model: nn.Module) -> Tensor:

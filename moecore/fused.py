@@ -47,19 +47,21 @@ def run(
     first = _projection(packed.matrix(bank, "w_in"), bank.b_in, dtype)
     second = _projection(packed.matrix(bank, "w_out"), bank.b_out, dtype)
     settings = _settings(router, counts)
-    on_kernels = tokens.dtype is x.dtype and _scores_on_kernels(router, x)
 
     def call(again: bool) -> tuple[cuda.Routed | None, bool]:
-        operands = _router_operands(router, tokens, x, on_kernels)
+        operands = _router_operands(router, tokens, x, again)
         if mask is not None:
             operands["mask"] = mask
         if shared is not None:
-            operands.update(_shared_operands(shared, router, activation, first, second))
+            operands.update(_shared_operands(shared, router, activation, first, second, again))
         routed = cuda.routed_experts(operands, settings, first, second, activation, False, bank.fp8_activations, again)
         return routed, "shared_in" in operands
 
-    # The checks would take a tenth of a one-token call, so the kernels first look whether they have passed before.
-    may_repeat = on_kernels and dtype is None and not torch.is_grad_enabled()
+    # The checks of the tensors would take a tenth of a one-token call, so the kernels first look whether they have
+    # passed before.
+    may_repeat = (
+        dtype is None and not torch.is_grad_enabled() and _is_linear(router) and not torch.compiler.is_compiling()
+    )
     routed, includes_shared = call(again=True) if may_repeat else (None, False)
     if routed is None and _kernels_take(x, dtype, first, second, activation, router.num_experts):
         routed, includes_shared = call(again=False)
@@ -110,23 +112,21 @@ def _fit(x: Tensor, autocast: torch.dtype | None, *parameters: Any) -> bool:
     return True
 
 
-def _scores_on_kernels(router: Router, x: Tensor) -> bool:
+def _is_linear(router: Router) -> bool:
+    return parameter(router, "weight") is not None and not (router.training and router.options.jitter)
+
+
+def _router_operands(router: Router, tokens: Tensor, x: Tensor, unchecked: bool) -> dict[str, Tensor]:
     """The kernels multiply half types. Other logits, as those of a float32 router under autocast, come from torch."""
-    weight = parameter(router, "weight")
-    if weight is None or (router.training and router.options.jitter):
-        return False
-    return _fit(x, None, weight, router.bias) and weight.shape == (router.num_experts, x.shape[1])
-
-
-def _router_operands(router: Router, tokens: Tensor, x: Tensor, on_kernels: bool) -> dict[str, Tensor]:
-    operands = {"x": x}
-    if on_kernels:
-        operands["router_weight"] = parameter(router, "weight")
-        if router.bias is not None:
-            operands["router_bias"] = router.bias
+    weight, bias = parameter(router, "weight"), router.bias
+    on_kernels = unchecked or (_is_linear(router) and tokens.dtype is x.dtype and _fit(x, None, weight, bias))
+    if unchecked or (on_kernels and weight.shape == (router.num_experts, x.shape[1])):
+        operands = {"x": x, "router_weight": weight}
+        if bias is not None:
+            operands["router_bias"] = bias
     else:
         with without_autocast(tokens):
-            operands["logits"] = router.score(tokens)[0].float()
+            operands = {"x": x, "logits": router.score(tokens)[0].float()}
     if (selection_bias := router._buffers["selection_bias"]) is not None:
         in_place = selection_bias.dtype is torch.float32 and selection_bias.device == x.device
         operands["selection_bias"] = selection_bias if in_place else selection_bias.to(x.device, torch.float32)
@@ -134,13 +134,17 @@ def _router_operands(router: Router, tokens: Tensor, x: Tensor, on_kernels: bool
 
 
 def _shared_operands(
-    shared: nn.Module, router: Router, activation: Activation, first: Projection, second: Projection
+    shared: nn.Module, router: Router, activation: Activation, first: Projection, second: Projection, unchecked: bool
 ) -> dict[str, Tensor]:
     """Its matrices, where the kernels can take it as so many more experts of the same kind."""
     if type(shared) is not SharedExpert or not runs_only_its_class(shared) or shared.b_in is not None:
         return {}
     w_in, w_out = parameter(shared, "w_in"), parameter(shared, "w_out")
-    if resolve(shared.activation) is not activation or not (_is_like(w_in, first) and _is_like(w_out, second)):
+    if resolve(shared.activation) is not activation or not _are_plain(first, second):
+        return {}
+    if unchecked and w_out.shape[1] == second.matrix.shape[2]:
+        return {"shared_in": w_in, "shared_out": w_out}
+    if not (_is_like(w_in, first.matrix) and _is_like(w_out, second.matrix)):
         return {}
     (_, width, hidden), intermediate = first.matrix.shape, second.matrix.shape[2]
     count = w_out.shape[1] // intermediate
@@ -152,12 +156,14 @@ def _shared_operands(
     return {"shared_in": w_in, "shared_out": w_out}
 
 
-def _is_like(own: Tensor, routed: Projection) -> bool:
+def _are_plain(first: Projection, second: Projection) -> bool:
+    return isinstance(first.matrix, Tensor) and isinstance(second.matrix, Tensor) and first.bias is second.bias is None
+
+
+def _is_like(own: Tensor, routed: Any) -> bool:
     """One kernel serves both, and it makes the shared experts' gradient only beside the routed experts'."""
-    matrix = routed.matrix
-    if not isinstance(matrix, Tensor) or routed.bias is not None or not matrix.is_contiguous():
-        return False
-    return own.dtype is matrix.dtype and own.device == matrix.device and (matrix.requires_grad or not own.requires_grad)
+    is_beside = own.dtype is routed.dtype and own.device == routed.device and routed.is_contiguous()
+    return is_beside and (routed.requires_grad or not own.requires_grad)
 
 
 def _settings(router: Router, counts: bool) -> cuda.RouterSettings:

@@ -16,6 +16,7 @@ from moecore.activations import Activation, RowFunction
 from moecore.expert_bank import ExpertBank, ExpertList, SharedExpert, sum_by_token
 from moecore.functional import Backend
 from moecore.ledger.book import Ledger, in_reentrant_checkpoint
+from moecore.modules import trained_parameters
 from moecore.precision import accumulation_dtype
 from moecore.routing.options import RouterOptions
 from moecore.routing.protocol import Loss, Peers, Routing, from_tuple
@@ -240,7 +241,7 @@ class MoE(nn.Module):
     def _record(self, y: Tensor, loss: Callable[[], Tensor], x: Tensor) -> Tensor:
         """Enter the call that made ``y`` from ``x`` in the ledger, and return what the layer should."""
         ledger, with_grad = self.ledger, torch.is_grad_enabled()
-        trained = [each for each in self.router.parameters() if each.requires_grad] if with_grad else ()
+        trained = trained_parameters(self.router) if with_grad else ()
         if torch.compiler.is_compiling():
             if is_exporting():
                 return y

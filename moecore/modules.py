@@ -14,6 +14,12 @@ def parameter(module: nn.Module, name: str) -> Any:
     return own[name] if name in own else getattr(module, name)
 
 
+def trained_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """``parameters()`` takes ten microseconds, so a module with no children is read directly."""
+    held = module.parameters() if module._modules else module._parameters.values()
+    return [each for each in held if each is not None and each.requires_grad]
+
+
 def runs_only_its_class(module: nn.Module) -> bool:
     """Whether a call would run the class's ``forward`` and nothing else. A hook expects its call too."""
     return "forward" not in module.__dict__ and not (

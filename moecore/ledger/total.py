@@ -110,6 +110,8 @@ def _add_up(calls: list[Call]) -> Tensor:
         values.append(call.value)
     device = values[-1].device
     # A batch that was skipped for its NaN may still be referenced, and must not spoil the next one's loss.
+    if len(values) == 1:
+        return values[0].nansum()
     return torch.stack([value if value.device == device else value.to(device) for value in values]).nansum()
 
 

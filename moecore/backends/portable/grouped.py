@@ -54,10 +54,12 @@ def _new_sums(rows: Tensor, w: Tensor, tokens: Tensor, bounds: Tensor, num_token
 def run_matmul_scatter(rows: Tensor, w: Tensor, tokens: Tensor, bounds: Tensor, num_tokens: int) -> Tensor:
     """``x[t] = sum of rows[s] @ w[expert of s]`` over token ``t``'s slots, in float32 or wider."""
     sums = _new_sums(rows, w, tokens, bounds, num_tokens)
-    for expert, slots in _busy_experts(bounds):
+    busy = _busy_experts(bounds)
+    # A token may name one expert twice. Only on the CPU does the faster index_add_ add such rows in a fixed order.
+    is_repeatable = sums.is_cpu or not busy or bool(tokens[: busy[-1][1].stop].diff().all())
+    for expert, slots in busy:
         product = torch.mm(rows[slots], w[expert], out=rows.new_empty(0)).to(sums.dtype)
-        # A token may name one expert twice. Only on the CPU does index_add_ add such rows in a fixed order.
-        if sums.is_cpu:
+        if is_repeatable:
             sums.index_add_(0, tokens[slots], product)
         else:
             sums.index_put_((tokens[slots],), product, accumulate=True)
