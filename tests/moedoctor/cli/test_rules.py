@@ -12,7 +12,7 @@ def rules(*arguments):
 
 
 def test_every_id_is_listed():
-    assert [line.split()[0] for line in rules().output.splitlines()] == sorted(EXPLANATIONS)
+    assert [line.split()[0] for line in rules().output.splitlines() if line[0] != " "] == sorted(EXPLANATIONS)
     assert [rule["id"] for rule in json.loads(rules("--json").output)["rules"]] == sorted(EXPLANATIONS)
 
 
