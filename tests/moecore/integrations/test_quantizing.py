@@ -1,5 +1,6 @@
 import copy
 import pickle
+import zlib
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import moecore
+from moecore import packed
 from tests.moecore.layers import seed, with_gradients  # noqa: F401
 
 FORMATS = ["fp8", "mxfp4", "nvfp4", "int4", "nf4"]
@@ -68,3 +70,30 @@ def test_a_refusal_changes_nothing_and_ties_hold():
     for each, words in (model, "already, as int4"), (nn.Linear(2, 2), "holds no experts"):
         with pytest.raises(ValueError, match=words):
             moecore.quantize_experts(each, "fp8")
+
+
+def stored_checksum(format):
+    """Of the state dict for codes and scales that depend on no rounding and no generator."""
+    parts = moecore.quantize(torch.ones(2, 160, 192), format).parts()
+    parts["codes"] = (torch.arange(parts["codes"].numel()) * 37 % 113).byte().view_as(parts["codes"])
+    parts["scales"] = (
+        (torch.arange(parts["scales"].numel()) % 7 + 1).view(parts["scales"].shape).to(parts["scales"].dtype)
+    )
+    if format == "fp8":
+        parts["scales"] = parts["scales"].float()
+    if format == "nvfp4":
+        parts["tensor_scales"] = torch.tensor([[0.5], [2.0]])
+    module = nn.Module()
+    packed.hold(module, "w", moecore.QuantizedWeights.from_parts(**parts))
+    return zlib.crc32(b"".join(key.encode() + each.numpy().tobytes() for key, each in module.state_dict().items()))
+
+
+def test_state_dicts_keep_their_order():
+    """Users have stored it. A new order needs a new packed.ORDER, and a way to read the old one."""
+    assert {format: stored_checksum(format) for format in FORMATS} == {
+        "fp8": 867972172,
+        "mxfp4": 4231712773,
+        "nvfp4": 4135662702,
+        "int4": 63163246,
+        "nf4": 4158575676,
+    }
