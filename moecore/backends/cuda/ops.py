@@ -62,7 +62,11 @@ def _output_names(operands: Tensors, router: RouterSettings) -> list[str]:
     if not router.top_k:
         return ["y"]
     names = ["y", "chosen"] if "logits" in operands else ["y", "logits", "chosen"]
-    return names + ["counts"] * router.counts + ["loss"] * bool(router.balance_loss or router.z_loss)
+    if router.counts:
+        names.append("counts")
+    if router.balance_loss or router.z_loss:
+        names.append("loss")
+    return names
 
 
 def _unflatten(tensors: Sequence[Any], names: str, fields: Sequence[Any]) -> tuple[Any, Settings, RouterSettings]:

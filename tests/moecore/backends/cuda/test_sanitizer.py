@@ -50,6 +50,8 @@ if __name__ == "__main__":
     variant.on_kernels(**variant.inputs, fp8_activations=True)
     for name, count in ("odd", 1500), ("deepseek", 3), ("by-score", 300), ("next", 2100):
         layer, x = test_fused.layer_and_tokens(name, count)
+        if name == "odd":
+            layer.shared = None  # It would run in cuBLAS, whose product with a bias faults under racecheck.
         for _ in range(2):
             y, loss = layer(x.requires_grad_(), return_loss=True)
             (y.sum() + loss).backward()
