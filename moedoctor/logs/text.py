@@ -32,7 +32,7 @@ _MESSAGE_LABELS = tuple(
         rb"what\(\):",
     )
 )
-_MOST_MESSAGES = 24
+_MOST_MESSAGES = 12
 _MESSAGE_LENGTH = 500
 
 # The second form is what is left of a colour code whose escape byte a browser or a CI page has replaced.
