@@ -79,7 +79,7 @@ _RECORDED_VARIABLES = (
 
 _LOG_TAIL_BYTES = 1 << 20
 _PACKAGE_FILE = re.compile(r'-packages/(\w+(?:/\w+)*)(?:(\.py", line [0-9]+, in <module>)|\.py"|[\w.-]*\.so\b)')
-_OF_IMPORTS = ("abi.", "loader.", "python.", "extension.", "link.symbol", "torch.api", "arch.not-in", "log.")
+_OF_IMPORTS = ("abi.", "loader.", "python.", "extension.", "link.symbol", "torch.api", "arch.not-in-binary", "log.")
 
 
 @dataclass(frozen=True)
