@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from moedoctor.cli.notebook import Diagnosis
 
 __version__ = "0.1.0"
+__all__ = ["diagnose"]
 
 
 def diagnose(

@@ -10,6 +10,7 @@ A page's blocks run in order and share their names. A comment on the line above 
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 import types
@@ -71,6 +72,26 @@ def test_the_python_blocks_run(page, needs, tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, module.__name__, module)
         torch.manual_seed(0)
         exec(compile(source, page, "exec"), vars(module))
+
+
+def test_the_reference_is_current():
+    page = runpy.run_path(str(ROOT / "docs/reference.py"))["page"]()
+    stored = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert stored == page, "python docs/reference.py > docs/reference.md"
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"):
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
 
 
 def test_marks_choose_the_blocks():
