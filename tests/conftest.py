@@ -42,9 +42,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def built_store(tmp_path_factory):
-    """A MOECORE_HOME with the real kernels, for the GPUs present or else sm_80 and sm_90. Copy it to change it."""
+    """A store with the real kernels, for the GPUs present or else sm_90, which has every family. Copy it to change it."""
     home = tmp_path_factory.mktemp("store")
-    env = {**os.environ, "MOECORE_HOME": str(home), "TORCH_CUDA_ARCH_LIST": ""}
+    env = {**os.environ, "MOECORE_HOME": str(home), "TORCH_CUDA_ARCH_LIST": "9.0"}
     command = [sys.executable, "-m", "moedoctor", "build"]
     built = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert built.returncode == 0, built.stdout + built.stderr

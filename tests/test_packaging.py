@@ -35,7 +35,7 @@ def installed(tmp_path_factory):
 
 def test_the_wheel_builds_what_the_checkout_built(installed, built_store):
     assert {path.name.partition("-")[0] for path in installed.iterdir()} == {"moecore", "moedoctor"}
-    env = {**os.environ, "MOECORE_HOME": str(built_store), "TORCH_CUDA_ARCH_LIST": ""}
+    env = {**os.environ, "MOECORE_HOME": str(built_store), "TORCH_CUDA_ARCH_LIST": "9.0"}
 
     def python(*arguments):
         return subprocess.check_output([sys.executable, *arguments], cwd=installed, env=env, text=True).strip()
