@@ -6,9 +6,7 @@ import contextlib
 import os
 import platform
 import re
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,7 +75,6 @@ _RECORDED_VARIABLES = (
 )
 
 
-_LOG_TAIL_BYTES = 1 << 20
 _PACKAGE_FILE = re.compile(r'-packages/(\w+(?:/\w+)*)(?:(\.py", line [0-9]+, in <module>)|\.py"|[\w.-]*\.so\b)')
 _OF_IMPORTS = ("abi.", "loader.", "python.", "extension.", "link.symbol", "torch.api", "arch.not-in-binary", "log.")
 
@@ -120,13 +117,8 @@ def read_failure(file: BinaryIO) -> LoggedFailure:
     """Read a log. Raises ValueError, with words that follow "The log"."""
     from moedoctor import logs  # Slow to import, and few checks have a log.
 
-    with tempfile.TemporaryFile() as copy:  # A pipe can be read only once.
-        shutil.copyfileobj(file, copy)
-        size = copy.tell()
-        copy.seek(0)
-        report = logs.read(copy)
-        copy.seek(max(size - _LOG_TAIL_BYTES, 0))
-        tail = copy.read().decode(errors="replace")
+    report = logs.read(file)
+    tail = report.tail
     if report.is_empty:
         raise ValueError("is empty. Errors go to stderr: capture them with `2>&1`")
     path = os.path.abspath(name) if os.path.isfile(name := str(getattr(file, "name", ""))) else None

@@ -138,8 +138,7 @@ class Ledger:
 
     def owed(self, serial: int, training: bool, router_trains: bool, loss: Tensor) -> Tensor | None:
         """The gradient for the ``loss`` of a call whose output the backward pass has reached."""
-        keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
-        Ledger.era += not keeps_graph
+        Ledger.era += not torch._C._autograd._get_current_graph_task_keep_graph()
         if self.attached is not None:
             if not training:
                 return None
@@ -158,10 +157,12 @@ class Ledger:
                 "without it. Add moecore.aux_loss(model) to your loss before the backward pass or, where a trainer or "
                 "a pipeline owns the loss, call moecore.attach_aux_loss(model) once"
             )
-        if not keeps_graph and period.total is not None and _was_pruned(period.total()):
+        # torch does not tell whether a sum that it pruned was a part of what is being differentiated.
+        if period.total is not None and _was_pruned(period.total()):
             raise RuntimeError(
                 "autograd left moecore.aux_loss out of this pass, because `inputs` names no router's parameter. Name "
-                "one too, or take each layer's loss from layer(x, return_loss=True)"
+                "one too, or take each layer's loss from layer(x, return_loss=True). If this pass is meant to be "
+                "without it, as a gradient penalty's is, call aux_loss after it"
             )
         return None
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -28,6 +29,8 @@ class Report:
     is_empty: bool
     values: list[dict[str, str]]
     """For each finding, what the log says of it, such as the `name` of what is missing and its `package`."""
+    tail: str
+    """About the last megabyte, as plain text."""
 
 
 def explain(log: Log) -> list[Finding]:
@@ -49,6 +52,13 @@ def read(log: Log, path: str | None = None) -> Report:
     else:
         lines: Iterable[str] = [log] if isinstance(log, str) else log  # type: ignore[assignment]
         pieces = (line if line.endswith("\n") else line + "\n" for line in lines)
-    seen = scan(text.blocks(pieces))
+    last: deque[str] = deque(maxlen=4)
+
+    def blocks() -> Iterator[text.Block]:
+        for block in text.blocks(pieces):
+            last.append(block.text)
+            yield block
+
+    seen = scan(blocks())
     findings, values, program_error = causes.diagnose(seen, path)
-    return Report(findings, seen.versions, program_error, seen.is_empty, values)
+    return Report(findings, seen.versions, program_error, seen.is_empty, values, "".join(last))

@@ -84,8 +84,8 @@ class Block:
 
     def __init__(self, raw: str, first_line: int) -> None:
         self._first_line = first_line
-        self._text = _clean(raw)
-        self.flat = _flatten(self._text)
+        self.text = _clean(raw)
+        self.flat = _flatten(self.text)
         self.start, self.end = 0, len(self.flat)
 
     def surround(self, before: str, after: str) -> None:
@@ -136,7 +136,7 @@ class Block:
     @cached_property
     def _lines(self) -> tuple[list[int], list[int]]:
         offsets, numbers, offset = [], [], self.start
-        for number, line in enumerate(self._text.split("\n"), self._first_line):
+        for number, line in enumerate(self.text.split("\n"), self._first_line):
             for overwritten in line.split("\r"):
                 if words := overwritten.split():
                     offsets.append(offset)

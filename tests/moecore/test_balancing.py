@@ -255,8 +255,9 @@ def test_autograd_grad_sees_the_loss_or_raises():
         expected = [torch.autograd.grad(each, leaf, retain_graph=True) for each in (y.sum() + loss, loss)]
         y, loss = layer(x), moecore.aux_loss(layer)
         assert_close([torch.autograd.grad(each, leaf, retain_graph=True) for each in (y.sum() + loss, loss)], expected)
-    with pytest.raises(RuntimeError, match="names no router"):
-        torch.autograd.grad(model(x).sum() + moecore.aux_loss(model), model.stem.weight)
+    for options in {}, {"retain_graph": True}, {"create_graph": True}:
+        with pytest.raises(RuntimeError, match="names no router"):
+            torch.autograd.grad(model(x).sum() + moecore.aux_loss(model), model.stem.weight, **options)
 
 
 def test_an_unused_branch_gets_no_gradient_and_an_output_may_change_in_place():

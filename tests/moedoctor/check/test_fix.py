@@ -1,5 +1,6 @@
 """`moedoctor fix` on real faults. With TEST_WITH_FIX=1, every test of `check` that runs a fix does this too."""
 
+import json
 import os
 import pty
 import shutil
@@ -161,6 +162,11 @@ def test_a_log_says_which_package_and_the_machine_says_why(machine):
     report = machine.check("--log", "log")
     assert report.errors == ["python.version-conflict"]
     assert report.findings[0]["summary"] == "helper 0.2 is installed, and app 1.0 needs >=0.3"
+    plain = (machine.root / "here/log").read_text()
+    (machine.root / "here/wide").write_text(plain, encoding="utf-16")
+    machine.write("here/docker", "".join(json.dumps({"log": line}) + "\n" for line in plain.splitlines(True)))
+    for saved in "wide", "docker":
+        assert machine.check("--log", saved).findings[0]["summary"] == report.findings[0]["summary"]
     status, result = machine.fix("--yes", "--log", "log")
     assert status == 0 and imports(machine, "app.models"), result
 
