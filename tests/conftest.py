@@ -42,7 +42,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def built_store(tmp_path_factory):
-    """A store with the real kernels, for the GPUs present or else sm_90, which has every family. Copy it to change it."""
+    """A MOECORE_HOME with the real kernels, for the GPUs present or else sm_90. Copy it to change it."""
     home = tmp_path_factory.mktemp("store")
     env = {**os.environ, "MOECORE_HOME": str(home), "TORCH_CUDA_ARCH_LIST": "9.0"}
     command = [sys.executable, "-m", "moedoctor", "build"]

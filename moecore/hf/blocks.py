@@ -73,7 +73,8 @@ class Deferred(NamedTuple):
         operands = {"x": x, "logits": self.logits.float()}
         if bias is not None:
             operands["selection_bias"] = bias.to(x.device)
-        return cuda.routed_experts(operands, settings, first, second, activation, interleaved, fp8).y
+        routed = cuda.routed_experts(operands, settings, first, second, activation, interleaved, fp8)
+        return None if routed is None else routed.y
 
 
 class _Block:

@@ -260,6 +260,18 @@ def test_autograd_grad_sees_the_loss_or_raises():
             torch.autograd.grad(model(x).sum() + moecore.aux_loss(model), model.stem.weight, **options)
 
 
+def test_a_gradient_penalty_may_come_before_the_loss_is_collected():
+    model, x = Model(), torch.randn(20, 8, requires_grad=True)
+
+    def gradients(y, collect):
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum() + y.sum() + collect(), list(model.parameters()))
+
+    y, loss = model.by_hand(x)
+    expected = gradients(y, lambda: loss)
+    assert_close(gradients(model(x), lambda: moecore.aux_loss(model)), expected)
+
+
 def test_an_unused_branch_gets_no_gradient_and_an_output_may_change_in_place():
     model, x = Model(), torch.randn(20, 8)
     y, loss = model.first(x, return_loss=True)
