@@ -126,7 +126,7 @@ def _row_bytes(holder: Holder) -> int:
 
 
 def _refuse_dtensors(block: nn.Module, inputs: tuple[object, ...]) -> None:
-    if any(isinstance(each, DTensor) for each in inputs):
+    if [each for each in inputs if isinstance(each, DTensor)]:  # torch 2.6 cannot compile a generator here.
         raise TypeError(
             "after moecore.parallel.shard_experts each rank passes its own tokens, not a DTensor. Pass x.to_local(), "
             "and wrap the output with DTensor.from_local; PrepareModuleInput(use_local_output=True) does the first"

@@ -154,9 +154,9 @@ class QuantizedWeights:
         return layout_of(self.layout).format.name
 
     @property
-    def shape(self) -> torch.Size:
+    def shape(self) -> tuple[int, int, int]:
         """[E, N, C]."""
-        return torch.Size((self.codes.shape[0], self.codes.shape[1], self.columns))
+        return self.codes.shape[0], self.codes.shape[1], self.columns
 
     @property
     def device(self) -> torch.device:

@@ -44,7 +44,8 @@ def run(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensor
         results = _Experts.apply(tuple(operands), settings, router, *operands.values())
     else:
         return passes.forward(operands, settings, router, keeps)
-    return dict(zip(_output_names(operands, router), results, strict=False))
+    # Not zip, which torch 2.6 compiles as if it were strict.
+    return {name: results[index] for index, name in enumerate(_output_names(operands, router))}
 
 
 def run_again(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensors | None:
