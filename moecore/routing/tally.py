@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from moecore.compiling import constant_when_compiled
 from moecore.routing import limit
 
 
@@ -19,8 +20,17 @@ def in_backward_pass() -> bool:
 
 def is_exporting() -> bool:
     """An exported program keeps no records. Under torch.compile, some releases' own ``is_exporting`` is always true."""
-    without_dynamo = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
-    return without_dynamo or getattr(torch.compiler, "_is_exporting_flag", False)
+    if not torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_compiling()
+    return getattr(torch.compiler, "_is_exporting_flag", False) or _dynamo_is_exporting()
+
+
+@constant_when_compiled
+def _dynamo_is_exporting() -> bool:
+    """torch 2.6 has no flag."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.export
 
 
 def unseen_by_checkpoints(tensor: Tensor) -> AbstractContextManager[object]:

@@ -154,9 +154,9 @@ class QuantizedWeights:
         return layout_of(self.layout).format.name
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> torch.Size:
         """[E, N, C]."""
-        return self.codes.shape[0], self.codes.shape[1], self.columns
+        return self.codes.shape[:2] + (self.columns,)  # noqa: RUF005  torch 2.6 cannot compile torch.Size(...).
 
     @property
     def device(self) -> torch.device:
