@@ -1,5 +1,6 @@
 """The fixes that download something, run for real."""
 
+import shutil
 import sysconfig
 
 import pytest
@@ -40,7 +41,10 @@ def test_a_toolkit_from_conda_forge_for_an_older_torch(machine, toolkit):
     machine.assert_cured("toolkit.torch-mismatch")
 
 
-def test_a_toolkit_for_moecore_alone(machine):
+def test_a_toolkit_for_moecore_alone(machine, fresh):
+    # The fix is a build, which takes minutes on the real sources.
+    (machine.root / "path/moedoctor").unlink()
+    shutil.copytree(fresh.root, machine.root / "path", dirs_exist_ok=True)
     machine.torch_for(None)
     machine.env["TORCH_CUDA_ARCH_LIST"] = "8.0"
     without_toolkits(machine)
