@@ -26,6 +26,7 @@ from moedoctor.probes.project.sources import scan_sources
 from moedoctor.system.elf import BadElf, read_symbols
 from moedoctor.system.files import matching, read_text
 from moedoctor.system.process import IMPORT_TIMEOUT
+from moedoctor.system.syntax import parse_python
 from moedoctor.system.trees import TooLarge, walk
 
 _LOADS_BY_PATH = re.compile(r"\b(load_library|CDLL|LoadLibrary)\(")
@@ -170,7 +171,7 @@ def _old_objects(source: Path | None) -> tuple[Path, ...]:
 def _guards_its_loading(package: Path) -> bool:
     """Whether its __init__.py loads compiled files within `try`, and so is written to do without them."""
     try:
-        tree = ast.parse(read_text(package / "__init__.py"))
+        tree = parse_python(read_text(package / "__init__.py"))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
     guarded = (ast.dump(each) for node in ast.walk(tree) if isinstance(node, ast.Try) for each in node.body)

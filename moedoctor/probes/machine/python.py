@@ -23,6 +23,7 @@ from moedoctor.probes.machine.cpp_extension import CppExtension, read_cpp_extens
 from moedoctor.probes.machine.toolkit import Nvrtc, find_nvrtc
 from moedoctor.system.files import matching, read_text
 from moedoctor.system.process import IMPORT_TIMEOUT
+from moedoctor.system.syntax import parse_python
 
 # The constructor of c10::Error takes a std::string, whose mangled name tells the two ABIs apart.
 _ERROR_CONSTRUCTOR = re.compile(rb"_ZN3c105ErrorC[12]ENS_14SourceLocationE(NSt7__cxx11|Ss)")
@@ -277,7 +278,7 @@ def _read_version(package: Path) -> Version | None:
 
 def _assigned_strings(source: str) -> dict[str, str]:
     try:
-        statements = ast.parse(source).body
+        statements = parse_python(source).body
     except (SyntaxError, ValueError):
         return {}
     values = {}

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moedoctor.probes.project.preprocessor import evaluate
+from moedoctor.system.syntax import parse_python
 
 _OTHER_PLATFORM = re.compile(r"(?i)(^|[_.])(rocm|hip|windows|darwin|macos|mps|metal|npu|xpu|musa)([_.]|$)")
 _ON_LINUX = {"sys.platform": "linux", "platform.system": "Linux", "os.name": "posix", "__name__": "__main__"}
@@ -52,7 +53,7 @@ def read_literals(source: bytes, env: Mapping[str, str]) -> Iterator[Literal]:
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        pending: list[tuple[ast.AST, Literal]] = [(ast.parse(source), Literal())]
+        pending: list[tuple[ast.AST, Literal]] = [(parse_python(source), Literal())]
     while pending:
         node, context = pending.pop()
         match node:

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from moedoctor.system.syntax import parse_python
+
 Macros = Mapping[str, int | None]
 """A macro's value, or None if it is known to be undefined. Of one that is absent, nothing is known."""
 
@@ -139,7 +141,7 @@ def _decide(condition: str, macros: Macros) -> Truth:
     text = re.sub(r"!(?!=)", "~", condition).replace("&&", " and ").replace("||", " or ")
     text = re.sub(r"\b([0-9]+)[uUlL]+\b", r"\1", re.sub(r"\bdefined\s+(\w+)", r"defined(\1)", text))
     try:
-        value = evaluate(ast.parse(text.strip(), mode="eval").body, leaf)
+        value = evaluate(parse_python(text.strip(), mode="eval").body, leaf)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
     return None if value is None else bool(value)

@@ -191,7 +191,7 @@ def test_an_install_that_a_signal_ends_is_taken_back(user, number):
     (user.site / "slow.py").write_text("the old one")
     started = user.folder / "started"
     wheel = user.publish("slow", {"slow.py": f"import time; open({str(started)!r}, 'w'); time.sleep(5)"})
-    before = set(user.site.iterdir())
+    before = set(user.site.iterdir()) - {user.site / "__pycache__"}
     with subprocess.Popen(["env", "--default-signal", *user.command("install", wheel)], env=user.env) as doctor:
         while not started.exists() and doctor.poll() is None:
             time.sleep(0.02)
