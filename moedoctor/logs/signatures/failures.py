@@ -135,7 +135,7 @@ SIGNATURES = (
         r"Assertion '.{1,300}?' failed",
         r"error while loading shared libraries: ",
         rf"(?<![\w-]){_NOT_PROSE}error ?: (?!pip's dependency resolver|ld returned|libaio|ld\.so: object)",
-        r"(?:nvcc|ptxas|nvlink|fatbinary|line \d+;) fatal ?: ",
+        r"(?:(?:nvcc|ptxas|nvlink|fatbinary|line \d+;) |(?<![\w-])(?=fatal :))fatal ?: ",
         r"multiple definition of ",
         r"ninja: fatal: ",
         r"THCudaCheck FAIL ",

@@ -293,3 +293,8 @@ def test_errors_that_follow_from_a_wrong_standard_are_not_put_down_to_torch():
     )
     assert (finding.id, finding.consequences) == ("compiler.cxx-standard", ())
     assert "-std=c++14 to -std=c++17" in finding.fixes[0].summary
+
+
+def test_a_fatal_error_of_nvcc_is_a_failure_without_the_start_of_its_line():
+    log = "a.cuh:36:37: warning: backslash-newline at end of file\nfatal   : Could not open input file /tmp/a.cpp1.ii\n"
+    assert [finding.id for finding in explain(log)] == ["log.unrecognised"]
