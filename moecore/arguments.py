@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from moecore.activations import Activation, RowFunction
-from moecore.compiling import constant_when_compiled
 from moecore.precision import autocast_dtype
+from moecore.torch_private import constant_when_compiled
 from moecore.weights import LoRA, Projection, QuantizedWeights
 from moecore.weights.quantized import layout_of
 

@@ -18,8 +18,8 @@ from moecore.arguments import (
     check_tensors,
 )
 from moecore.backends import cuda, portable
-from moecore.compiling import constant_when_compiled
 from moecore.precision import autocast_dtype, autocast_to
+from moecore.torch_private import constant_when_compiled
 from moecore.weights import LoRA, Projection, QuantizedWeights
 
 Backend = Literal["auto", "cuda", "torch"]

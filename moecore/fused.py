@@ -15,10 +15,10 @@ from moecore.activations import Activation, resolve
 from moecore.arguments import check_matrices
 from moecore.backends import cuda
 from moecore.expert_bank import ExpertBank, SharedExpert
-from moecore.modules import parameter, runs_only_its_class
 from moecore.precision import autocast_dtype, autocast_to, without_autocast
 from moecore.routing.protocol import Loss, Peers
 from moecore.routing.router import Choices, Router
+from moecore.torch_private import parameter, runs_only_its_class
 from moecore.weights import Projection
 
 _SCORES = {"softmax": 0, "sigmoid": 1, "sqrtsoftplus": 2}

@@ -16,13 +16,13 @@ from moecore.activations import Activation, RowFunction
 from moecore.expert_bank import ExpertBank, ExpertList, SharedExpert, sum_by_token
 from moecore.functional import Backend
 from moecore.ledger.book import Ledger, in_reentrant_checkpoint
-from moecore.modules import trained_parameters
 from moecore.precision import accumulation_dtype
 from moecore.routing.options import RouterOptions
 from moecore.routing.protocol import Loss, Peers, Routing, from_tuple
 from moecore.routing.router import Router
 from moecore.routing.score import CosineScorer
-from moecore.routing.tally import Tally, is_exporting
+from moecore.routing.tally import Tally
+from moecore.torch_private import is_exporting, trained_parameters
 
 
 class MoE(nn.Module):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moecore.modules import parameter
+from moecore.torch_private import parameter
 from moecore.weights import QuantizedWeights
 
 SUFFIXES = ("", "_scales", "_extra")

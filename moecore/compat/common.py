@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moecore.activations import RowFunction
-from moecore.modules import is_unaltered
+from moecore.torch_private import COMPILED_CALL, is_unaltered
 
 if TYPE_CHECKING:
     from moecore.compat.spread import Spread
@@ -89,5 +89,5 @@ def without_graphs(state: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value.detach() if isinstance(value, Tensor) else value
         for name, value in state.items()
-        if name != "_compiled_call_impl"
+        if name != COMPILED_CALL
     }

@@ -19,6 +19,7 @@ from moecore.parallel.agreement import Identity
 from moecore.parallel.dispatch import Dispatcher
 from moecore.parallel.exchange import all_to_all
 from moecore.parallel.transports.all_to_all import MAX_CHUNKS, AllToAll
+from moecore.torch_private import wrap
 
 _layers_built: dict[dist.ProcessGroup, list[int]] = defaultdict(lambda: [0])
 
@@ -116,7 +117,7 @@ def _guard_distributed_checkpoints() -> None:
     from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
 
     for planner in DefaultSavePlanner, DefaultLoadPlanner:
-        stock.wrap(planner, "create_global_plan", _refuse_experts_under_one_key)
+        wrap(planner, "create_global_plan", _refuse_experts_under_one_key)
 
 
 def _refuse_experts_under_one_key(original: Callable[..., Any], planner: Any, *args: Any, **kwargs: Any) -> Any:

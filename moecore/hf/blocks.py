@@ -23,8 +23,8 @@ from moecore.backends import cuda
 from moecore.expert_bank import has_experts_interface
 from moecore.hf import routers
 from moecore.hf.gates import is_transformers_own
-from moecore.modules import runs_only_its_class
 from moecore.precision import autocast_dtype, autocast_to
+from moecore.torch_private import forward_hooks, has_other_than_forward_hooks, runs_only_its_class
 from moecore.weights import Projection
 
 
@@ -134,7 +134,7 @@ def _deferring(forward: Any, name: str, places: tuple[int, int], implementation:
             deferred = Deferred(router, form, x, routers.logits_of(router, form, x))
             result: list[Any] = [deferred] * 3
             result[form.places[0]] = deferred.logits
-            for hook in router._forward_hooks.values():
+            for hook in forward_hooks(router):
                 hook(router, (x,), tuple(result))
             return tuple(result)
 
@@ -163,12 +163,10 @@ def _only_logits_are_watched(router: Any, form: routers.Form) -> bool:
     """transformers records ``router_logits`` with a hook, which is called with them as ever."""
     if type(router.weight) is not nn.Parameter:
         return False
-    if not router._forward_hooks:
+    if not forward_hooks(router):
         return runs_only_its_class(router)
-    others = (
-        "forward" in vars(router) or router._forward_pre_hooks or router._backward_hooks or router._backward_pre_hooks
-    )
-    return not others and all(_recorded_place(hook) == form.places[0] for hook in router._forward_hooks.values())
+    others = "forward" in vars(router) or has_other_than_forward_hooks(router)
+    return not others and all(_recorded_place(hook) == form.places[0] for hook in forward_hooks(router))
 
 
 def _recorded_place(hook: Any) -> int | None:

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moecore.activations import Activation, Function, activate
-from moecore.modules import runs_only_its_class
+from moecore.torch_private import constant_when_compiled, runs_only_its_class
 
 
 class Form(NamedTuple):
@@ -104,12 +104,12 @@ def _decided_once(decide: _Decision) -> _Decision:
     """A cache that torch.compile calls while it traces. It would trace through functools.cache."""
     answers: dict[tuple[Any, ...], Any] = {}
 
+    @constant_when_compiled
     def answer(*arguments: Any) -> Any:
         if arguments not in answers:
             answers[arguments] = decide(*arguments)
         return answers[arguments]
 
-    answer._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return answer  # type: ignore[return-value]
 
 

@@ -15,8 +15,8 @@ from moecore.activations import Activation
 from moecore.compat.common import fused_name
 from moecore.functional import experts
 from moecore.integrations.stacking import replace_forwards, stacked
-from moecore.modules import is_unaltered
 from moecore.sorted import sorted_experts
+from moecore.torch_private import is_unaltered
 
 
 def use_moecore(model: nn.Module) -> nn.Module:

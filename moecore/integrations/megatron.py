@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from moecore.activations import Activation
 from moecore.integrations.stacking import replace_forwards, stacked
 from moecore.sorted import sorted_experts
+from moecore.torch_private import forward_pre_hooks
 
 _UNSUPPORTED = ("fp8", "fp4", "delay_wgrad_compute", "use_te_activation_func", "activation_func_tanh_clamp_scale")
 
@@ -53,6 +54,6 @@ def _forward(activation: Any, module: Any, rows: Tensor, counts: Tensor, probs: 
     pairs = [(expert.linear_fc1, expert.linear_fc2) for expert in module.local_experts]
     for linear in (linear for pair in pairs for linear in pair):
         # Under overlap_param_gather, Megatron's DDP waits for a module's parameters in this hook.
-        for hook in linear._forward_pre_hooks.values():
+        for hook in forward_pre_hooks(linear):
             hook(linear, ())
     return sorted_experts(rows, counts, *stacked(pairs), activation, weights=weights), None

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from moecore import packed
-from moecore.compiling import constant_when_compiled
 from moecore.expert_bank import ExpertBank, has_experts_interface
 from moecore.hf.forward import NAME, matrix_names
+from moecore.torch_private import constant_when_compiled
 from moecore.weights import LoRA
 
 _warned: set[str] = set()

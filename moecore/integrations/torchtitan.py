@@ -14,8 +14,8 @@ from torchtitan.models.common.moe.moe import RoutedExperts
 from torchtitan.models.common.moe.token_dispatcher import LocalTokenDispatcher
 
 from moecore.functional import experts
-from moecore.modules import is_unaltered
 from moecore.sorted import sorted_experts
+from moecore.torch_private import is_unaltered
 
 
 class MoecoreRoutedExperts(RoutedExperts):

@@ -13,6 +13,16 @@ import torch
 from torch import Tensor
 
 from moecore.routing.tally import in_backward_pass
+from moecore.torch_private import (
+    after_backward_pass,
+    backward_pass_id,
+    is_forward_grad_enabled,
+    node_number,
+    pass_retains_graph,
+    pass_wants_all_gradients,
+    running_node,
+    will_execute_node,
+)
 
 # A reentrant checkpoint does not show when its output is dropped, so its calls could pile up without end.
 _MOST_CALLS_REPORTED = 2**14
@@ -102,8 +112,8 @@ class Ledger:
         period = self.enter(Call(loss, training, True, Ledger.era))
         if not in_backward_pass():
             self.period.reentrant = True
-        elif self._nested is None or self._nested[0] == torch._C._current_graph_task_id():
-            self._nested = torch._C._current_graph_task_id(), period
+        elif self._nested is None or self._nested[0] == backward_pass_id():
+            self._nested = backward_pass_id(), period
             after_backward_pass(lambda: setattr(self, "_nested", None))
 
     def enter(self, call: Call, graph: Graph | None = None) -> Period | None:
@@ -128,17 +138,17 @@ class Ledger:
         return self.period
 
     def _period_being_repeated(self) -> Period | None:
-        if self._nested is not None and self._nested[0] != torch._C._current_graph_task_id():
+        if self._nested is not None and self._nested[0] != backward_pass_id():
             return self._nested[1]  # A checkpoint in a checkpoint: its node was made in the backward pass.
-        node = torch._C._current_autograd_node()
-        number = math.inf if node is None else node._sequence_nr()
+        node = running_node()
+        number = math.inf if node is None else node_number(node)
         if number >= self.period.start and self.period.collector is None:
             return self.period
         return next((each for each in self.periods.values() if each.start <= number < each.end), None)
 
     def owed(self, serial: int, training: bool, router_trains: bool, loss: Tensor) -> Tensor | None:
         """The gradient for the ``loss`` of a call whose output the backward pass has reached."""
-        Ledger.era += not torch._C._autograd._get_current_graph_task_keep_graph()
+        Ledger.era += not pass_retains_graph()
         if self.attached is not None:
             if not training:
                 return None
@@ -149,7 +159,7 @@ class Ledger:
         if period.gradient is not None:
             period.claimed = True
             return period.gradient.to(loss)
-        period.missed_in = torch._C._current_graph_task_id()
+        period.missed_in = backward_pass_id()
         # A pass that builds a graph, as a gradient penalty's does, is a part of the forward pass.
         if period.collector is None and self.named and router_trains and not torch.is_grad_enabled():
             raise RuntimeError(
@@ -178,7 +188,7 @@ class _Gate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not pass_retains_graph():
             # A used graph's nodes are tied to their stream, and would break a later CUDA graph capture.
             ctx.graph.loss, ctx.graph.sources = None, ()
         ledger, *claim = ctx.claim
@@ -187,22 +197,18 @@ class _Gate(torch.autograd.Function):
 
 def in_reentrant_checkpoint() -> bool:
     """Whether an autograd function is running. It turns forward-mode gradients off too, unlike ``torch.no_grad``."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def after_backward_pass(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def will_run(node: Any) -> bool:
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)
+        return node is not None and will_execute_node(node)
     except RuntimeError:  # torch refuses to answer for a leaf whose gradient autograd.grad returns.
         return True
 
 
 def _was_pruned(total: Any) -> bool:
     """Whether the pass asks for chosen gradients only, and for none that the collected sum leads to."""
-    if total is None or torch.autograd._is_checkpoint_valid():
+    if total is None or pass_wants_all_gradients():
         return False
     return not any(will_run(node) for node, _ in total.next_functions)

@@ -16,13 +16,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from moecore.compiling import constant_when_compiled
 from moecore.ledger import total
 from moecore.ledger.book import LEDGERS, Call, Ledger, Period, in_reentrant_checkpoint
 from moecore.routing.tally import PYTHON_OPERATOR, in_backward_pass
+from moecore.torch_private import is_tracing_a_checkpoint
 
 _receipts = itertools.count()
 _collected: dict[int, list[Period]] = {}  # The periods of each compiled sum, for as long as its graph lives.
@@ -30,17 +29,11 @@ _collected: dict[int, list[Period]] = {}  # The periods of each compiled sum, fo
 
 def record(ledger: Ledger, y: Tensor, loss: Callable[[], Tensor], training: bool, router_trains: bool) -> Tensor:
     with_grad = torch.is_grad_enabled()
-    if with_grad or training or (ledger.wanted and _in_a_checkpoint()):
+    if with_grad or training or (ledger.wanted and is_tracing_a_checkpoint()):
         return _record(y, loss(), ledger.handle, training, with_grad, router_trains)
     if ledger.wanted:
         ledger.compiled_aside = loss()  # Inference stays free of Python, for CUDA graphs.
     return y
-
-
-@constant_when_compiled
-def _in_a_checkpoint() -> bool:
-    """Whether Dynamo is tracing a checkpoint or a like region, in which it allows no assignment."""
-    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
 
 
 def collect(accounts: Sequence[total.Account], expected: bool, like: Tensor, trained: Sequence[Tensor]) -> Tensor:

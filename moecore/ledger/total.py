@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from moecore.ledger.book import Call, Graph, Ledger, Period, after_backward_pass, will_run
+from moecore.ledger.book import Call, Graph, Ledger, Period, will_run
+from moecore.torch_private import (
+    after_backward_pass,
+    backward_pass_id,
+    next_node_number,
+    pass_retains_graph,
+    pass_wants_all_gradients,
+)
 
 
 class Account(NamedTuple):
@@ -84,7 +91,7 @@ def _close(ledger: Ledger, training: bool, collector: int) -> list[Call]:
     """End the ledger's period, and return its calls, without those whose output is known to be gone."""
     period = ledger.period
     if period.collector is None:
-        period.end = torch._C._autograd._get_sequence_nr()
+        period.end = next_node_number()
         period.includes_evaluation = not training and True not in ledger.latest
         latest = [call for call, _ in ledger.latest.values()]
         period.calls = [call for call in period.calls if call in latest or call.is_alive()]
@@ -123,7 +130,7 @@ def differentiable(collection: Collection) -> Tensor:
 
 def pay(periods: list[Period], gradient: Tensor) -> None:
     """Leave ``gradient`` for the gates of ``periods``, until the end of this backward pass."""
-    task = torch._C._current_graph_task_id()
+    task = backward_pass_id()
     if any(period.missed_in == task for period in periods):
         raise RuntimeError(
             "the backward pass reached an MoE layer before it reached moecore.aux_loss, as it can across devices. "
@@ -151,7 +158,7 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         _, periods, graphs, sources = ctx.collection
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not pass_retains_graph():
             ctx.collection = ctx.collection._replace(sources=[])
         nothing = (None,) * len(ctx.needs_input_grad)
         calls = [call for period in periods for call in period.calls]
@@ -171,7 +178,7 @@ class _Total(torch.autograd.Function):
         options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
         if not losses:
             return nothing
-        if torch.autograd._is_checkpoint_valid():
+        if pass_wants_all_gradients():
             torch.autograd.backward(losses, gradients, **options)  # type: ignore[arg-type]
             return nothing
         return None, None, *torch.autograd.grad(losses, sources, gradients, allow_unused=True, **options)

@@ -20,6 +20,7 @@ from moecore.parallel.dispatch import Dispatcher
 from moecore.parallel.exchange import all_to_all
 from moecore.parallel.layout import Layout
 from moecore.precision import autocast_dtype, autocast_to
+from moecore.torch_private import assert_on_device
 from moecore.weights import LoRA, QuantizedWeights
 
 # The axis of each parameter that a mesh's width dimension splits. Each rank adds its own columns of b_out.
@@ -199,6 +200,6 @@ class _MeanGradient(torch.autograd.Function):
             # Replicas exchange no tokens, so this is the first that they hear from each other.
             extremes = constant((ctx.layer, -ctx.layer), mean.device).clone()
             dist.all_reduce(extremes, dist.ReduceOp.MAX, ctx.replicas)
-            torch._assert_async(extremes.sum() == 0, f"moecore: the ranks disagree on {WHICH_LAYER}")
+            assert_on_device(extremes.sum() == 0, f"moecore: the ranks disagree on {WHICH_LAYER}")
             dist.all_reduce(mean, group=ctx.replicas)
         return mean, None, None, None

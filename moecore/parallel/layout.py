@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from moecore.torch_private import group_of_whole_mesh
+
 Dimension = str | int | None
 
 
@@ -62,7 +64,7 @@ class Layout:
         elif self.size("expert") * self.size("width") == dist.get_world_size():
             group = dist.group.WORLD
         else:
-            group = self.part(roles)._flatten().get_group()
+            group = group_of_whole_mesh(self.part(roles))
         assert group is not None
         if "expert" not in self.dims:
             return group, [0] * group.size()

@@ -22,25 +22,19 @@ from moecore.parallel import gradients
 from moecore.parallel.experts import Sharding
 from moecore.parallel.ownership import plain_parameters, spread_tensors
 from moecore.parallel.training import names_for_ddp_to_ignore
-
-
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Send calls of ``owner.name`` to ``wrapper``, with the original function as one more argument in front."""
-    original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+from moecore.torch_private import set_ddp_parameters, wrap_training_steps
 
 
 @functools.cache
 def adapt_torch() -> None:
-    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-
     nn.modules.module.register_module_module_registration_hook(_leave_experts_out_of_ddp)
     register_optimizer_step_pre_hook(_refuse_replaced_parameters)
-    wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_mesh_too)
-    wrap(nn.utils.clip_grad, "_get_total_norm", _norm_over_ranks)
-    wrap(nn.utils, "get_total_norm", _norm_over_ranks)
-    wrap(torch.amp.GradScaler, "_unscale_grads_", _unscale_over_ranks)
-    wrap(FSDPParam, "__init__", _fsdp_along_replicas_only)
+    wrap_training_steps(
+        group_tensors=_group_by_mesh_too,
+        total_norm=_norm_over_ranks,
+        unscale=_unscale_over_ranks,
+        take_fsdp_parameter=_fsdp_along_replicas_only,
+    )
 
 
 def _leave_experts_out_of_ddp(parent: Any, name: str, model: nn.Module | None) -> None:
@@ -60,7 +54,8 @@ def _leave_experts_out_of_ddp(parent: Any, name: str, model: nn.Module | None) -
                 "under DDP, Lightning would save only the first rank's experts. Use its ModelParallelStrategy with "
                 "moecore.parallel.shard_experts, as docs/frameworks.md shows, or pass enable_checkpointing=False"
             )
-        parent.parameters_to_ignore, parent._module_parameters = names, rest
+        parent.parameters_to_ignore = names
+        set_ddp_parameters(parent, rest)
 
 
 def note_replaced(parameter: nn.Parameter) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from moecore.expert_bank import ExpertBank
 from moecore.parallel import gradients
 from moecore.parallel.ownership import local_parts, spread_tensors
+from moecore.torch_private import GradScalerWithUnscaleStep, also_ignore_in_ddp, multiply_each
 
 
 def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
@@ -40,8 +41,7 @@ def names_for_ddp_to_ignore(model: nn.Module, group: dist.ProcessGroup, already:
 def ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
     """``DistributedDataParallel(model, **options)`` for all the parameters but the sharded experts'."""
     group: Any = options.get("process_group") or dist.group.WORLD
-    names = names_for_ddp_to_ignore(model, group) | set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(names))
+    names = also_ignore_in_ddp(model, names_for_ddp_to_ignore(model, group))
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     if trained and trained <= names:
         return _NothingToAverage(model, group, names)
@@ -106,17 +106,18 @@ def clip_grad_norm_(
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     parts = [part for some in local_parts(whole).values() for part in some]
     for device, dtype in {(part.device, part.dtype) for part in parts}:
-        torch._foreach_mul_([part for part in parts if (part.device, part.dtype) == (device, dtype)], factor.to(device))
+        multiply_each([part for part in parts if (part.device, part.dtype) == (device, dtype)], factor.to(device))
     return total
 
 
-class GradScaler(torch.amp.GradScaler):
+class GradScaler(GradScalerWithUnscaleStep):
     """``torch.amp.GradScaler``, except that all the ranks of ``group``, by default every rank, skip a step together."""
 
     def __init__(self, *arguments: Any, group: dist.ProcessGroup | None = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.group = group
 
-    def _unscale_grads_(self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
-        found = gradients.unscale(super()._unscale_grads_, optimizer, inv_scale, found_inf, allow_fp16)
+    def unscale_with(self, original: Callable[..., Any], optimizer: Any, *arguments: Any) -> Any:
+        _, found_inf, _ = arguments
+        found = gradients.unscale(original, optimizer, *arguments)
         return gradients.share(found, [self.group] if dist.is_initialized() else [], found_inf)

@@ -7,37 +7,21 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from moecore.compiling import constant_when_compiled
 from moecore.routing import limit
+from moecore.torch_private import backward_pass_id, count_dispatch_modes, is_exporting, without_dispatch_modes
 
 
 def in_backward_pass() -> bool:
     """True while activation checkpointing repeats a forward pass."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
-
-
-def is_exporting() -> bool:
-    """An exported program keeps no records. Under torch.compile, some releases' own ``is_exporting`` is always true."""
-    if not torch.compiler.is_dynamo_compiling():
-        return torch.compiler.is_compiling()
-    return getattr(torch.compiler, "_is_exporting_flag", False) or _dynamo_is_exporting()
-
-
-@constant_when_compiled
-def _dynamo_is_exporting() -> bool:
-    """torch 2.6 has no flag."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return InstructionTranslator.current_tx().output.export
+    return not torch.compiler.is_compiling() and backward_pass_id() != -1
 
 
 def unseen_by_checkpoints(tensor: Tensor) -> AbstractContextManager[object]:
     """Hide side effects from a selective checkpoint, which replays saved results by counting each operator's calls."""
-    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack() or type(tensor) is not Tensor:
+    if torch.compiler.is_compiling() or not count_dispatch_modes() or type(tensor) is not Tensor:
         return nullcontext()
-    return _disable_current_modes()
+    return without_dispatch_modes()
 
 
 class Tally:

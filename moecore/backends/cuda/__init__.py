@@ -12,7 +12,7 @@ from moecore.activations import Activation, RowFunction, check_activated
 from moecore.backends.cuda import ops
 from moecore.backends.cuda.library import backend_info, why_no_library
 from moecore.backends.cuda.shapes import RouterSettings, Settings
-from moecore.compiling import constant_when_compiled
+from moecore.torch_private import constant_when_compiled
 from moecore.weights import Projection, QuantizedWeights
 from moecore.weights.quantized import layout_of
 

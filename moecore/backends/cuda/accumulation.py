@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moecore.backends.cuda.strides import ALIGNMENT
+from moecore.torch_private import has_gradient_hooks, will_execute_node
 
 
 def find_sums(nodes: dict[str, Any], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -41,13 +42,13 @@ def _sum_behind(node: Any, dtype: torch.dtype) -> Tensor | None:
         return None
     if total.shape != weight.shape or not total.is_contiguous() or total.data_ptr() % ALIGNMENT:
         return None
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks or _has_hooks(node.register_prehook):
+    if has_gradient_hooks(weight) or _has_hooks(node.register_prehook):
         return None
     # A framework that gives a weight a main_grad has a hook on the node, which expects this.
     if main_grad is None and _has_hooks(node.register_hook):
         return None
     try:
-        return total if torch._C._will_engine_execute_node(node) else None
+        return total if will_execute_node(node) else None
     except RuntimeError:  # torch refuses to answer for a leaf whose gradient autograd.grad returns.
         return None
 

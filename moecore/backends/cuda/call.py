@@ -12,6 +12,7 @@ from torch import Tensor
 from moecore.backends.cuda.library import library_for
 from moecore.backends.cuda.shapes import RouterSettings, Settings, Sizes, Tensors
 from moecore.backends.cuda.strides import MAX_ELEMENTS
+from moecore.torch_private import current_raw_stream
 from moecore.weights.packing import WHOLE, Grid
 from moecore.weights.quantized import FORMATS, layout_of
 
@@ -82,7 +83,7 @@ class Call:
         for word, place in self._pointers:
             words[word] = addresses[place]
         words[self._workspace] = workspace.data_ptr()
-        words[self._stream] = torch._C._cuda_getCurrentRawStream(self.device)
+        words[self._stream] = current_raw_stream(self.device)
         if failure := self.entry(words.buffer_info()[0]):
             raise RuntimeError(f"moecore's kernels failed at {failure.decode()}. `moedoctor check` may name the cause.")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moecore.compiling import constant_when_compiled
+from moecore.torch_private import constant_when_compiled
 from moedoctor import store
 
 ABI_VERSION = 2

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from moecore.backends.cuda import accumulation, passes, shapes
 from moecore.backends.cuda.shapes import RouterSettings, Settings, Tensors
+from moecore.torch_private import count_dispatch_modes, in_functorch_transform, jit_tracing_state
 
 _library = torch.library.Library("moecore", "FRAGMENT")
 _SETTINGS = ", ".join(
@@ -28,9 +29,9 @@ def needs_dispatcher(tensors: Iterable[Tensor]) -> bool:
     return (
         torch.compiler.is_compiling()
         or not _PLAIN_TYPES.issuperset(map(type, tensors))
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._get_tracing_state() is not None
-        or torch._C._are_functorch_transforms_active()
+        or count_dispatch_modes() > 0
+        or jit_tracing_state() is not None
+        or in_functorch_transform()
     )
 
 

@@ -19,8 +19,8 @@ from moecore.compat.fastmoe.layers import _fmoe_general_global_forward
 from moecore.compat.fastmoe.linear import FMoELinear
 from moecore.compat.fastmoe.views import OneExpertsLinear, with_own_storage
 from moecore.functional import experts
-from moecore.modules import is_unaltered
 from moecore.sorted import sorted_experts
+from moecore.torch_private import is_unaltered
 
 Layout = Literal["per_expert", "fused"]
 ADVICE = (

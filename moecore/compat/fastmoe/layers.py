@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from moecore.compat.collectives import group_size
 from moecore.compat.common import Layer
 from moecore.compat.fastmoe.functions import AllGather, MOEGather, MOEScatter, Slice, ensure_comm, prepare_forward
 from moecore.compat.fastmoe.gates import NaiveGate
+from moecore.torch_private import tree_leaves, tree_map
 
 Expert = Callable[[int], nn.Module]  # d_model -> a module that takes rows and their count
 fmoe_faster_schedule = False  # Copies of FastMoE's forward pass read this.

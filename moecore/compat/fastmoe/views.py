@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from moecore.compat.fastmoe.linear import FMoELinear
+from moecore.torch_private import CountsAsParameter, no_torch_function
 
 
 class OneExpertsLinear(FMoELinear):
@@ -35,9 +35,8 @@ class _Slices(dict[str, Any]):
         super().__setitem__(name, _Slice.of(stacked, self.run))
 
 
-class _Slice(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _is_param = True  # Makes it count as an nn.Parameter.
+class _Slice(CountsAsParameter, Tensor):
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
     stacked: Tensor
     run: slice
 

@@ -91,20 +91,20 @@ def apply_rank_size_from_pattern(filename: str, rank: int, size: int, create_dir
 class LocalCache:
     """Values of this process by key, where programs collect their layers' losses."""
 
-    _values: ClassVar[dict[object, Any]] = {}
+    _entries: ClassVar[dict[object, Any]] = {}
 
     @classmethod
     def reset(cls) -> None:
-        cls._values.clear()
+        cls._entries.clear()
 
     @classmethod
     def set(cls, key: object, val: Any) -> None:
-        cls._values[key] = val
+        cls._entries[key] = val
 
     @classmethod
     def get(cls, key: object = None) -> Any:
         """The key's value or, where it has none, a list of all the values."""
-        return cls._values.get(key, list(cls._values.values()))
+        return cls._entries.get(key, list(cls._entries.values()))
 
 
 def cache() -> type[LocalCache]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from moecore.backends.cuda.library import library_for, why_no_library
 from moecore.parallel.agreement import WHICH_LAYER
 from moecore.precision import accumulation_dtype
+from moecore.torch_private import assert_on_device, symmetric_memory, timeout_of
 
 _HEADER = 128  # bytes, of which the first eight hold the exchange's tag
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -26,8 +27,7 @@ class SymmetricBuffer:
         self.size, self.ranks, self.rank = size, group.size(), group.rank()
         self._handle, self._memory = _rendezvous(group, _HEADER + size, device_type)
         self._tag = self._memory[:8].view(torch.int64)
-        timeout = group._get_backend(self._memory.device).options._timeout  # type: ignore[attr-defined]
-        self._timeout_ms = int(1000 * timeout.total_seconds())
+        self._timeout_ms = int(1000 * timeout_of(group, self._memory.device).total_seconds())
 
     def exchange(self, rows: Tensor, wanted: Tensor | None, tag: int, *, sums: bool) -> Tensor:
         """Read the rows that each rank has for this one: [W, N, n], or with ``sums`` their sum in rank order, [N, n].
@@ -70,7 +70,7 @@ class SymmetricBuffer:
         shape = out.shape[-2:]
         memories = [self._handle.get_buffer(rank, self._memory.shape, torch.uint8) for rank in range(self.ranks)]
         tags = torch.cat([memory[:8] for memory in memories]).view(torch.int64)
-        torch._assert_async((tags == tag).all(), f"moecore: the ranks disagree on {WHICH_LAYER}, or on their calls")
+        assert_on_device((tags == tag).all(), f"moecore: the ranks disagree on {WHICH_LAYER}, or on their calls")
         length = shape.numel() * out.element_size()
         blocks = torch.stack([memory[offset : offset + length].view(out.dtype).view(shape) for memory in memories])
         blocks[self.rank, : len(own)] = own[: shape[0]]
@@ -95,11 +95,9 @@ def _rendezvous(group: dist.ProcessGroup, size: int, device_type: str) -> tuple[
         reason = f"that ends at a node, and the ranks are on {sorted(set(hosts))}. Give expert_dim two dimensions"
         raise RuntimeError(refusal.format(reason))
     try:
-        from torch.distributed import _symmetric_memory
-
         device = torch.device("cuda", torch.cuda.current_device())
         with torch.inference_mode(False):
-            memory = _symmetric_memory.empty(size, dtype=torch.uint8, device=device)
-        return _symmetric_memory.rendezvous(memory, group), memory
+            memory = symmetric_memory().empty(size, dtype=torch.uint8, device=device)
+        return symmetric_memory().rendezvous(memory, group), memory
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(refusal.format(f"it cannot be set up here: {error}")) from error
