@@ -2,6 +2,8 @@
 TORCH ?= torch
 PYTHON ?= python3
 VENV ?= .venv
+# .ci/run runs the slow tests too.
+PYTEST_ARGS ?= -m "not slow" -n auto --maxprocesses=4 --dist=worksteal
 
 BIN := $(VENV)/bin
 MOEDOCTOR := $(BIN)/python -m moedoctor
@@ -16,9 +18,10 @@ run: install
 	$(MOEDOCTOR) selftest
 
 # The tests compile CUDA code, with a fetched toolkit where the machine has none.
+# Unless told to sleep, torch's idle threads would spin, and take a core from another test.
 test: install
 	command -v nvcc >/dev/null || $(MOEDOCTOR) build --fetch-toolkit=if-needed
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # A wheel with the kernels inside, for machines without a compiler.
 wheel: install

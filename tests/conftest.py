@@ -1,6 +1,7 @@
-"""What all the tests share: the `gpu` mark, and one real build of the kernels."""
+"""What all the tests share: the marks, and one real build of the kernels."""
 
 import functools
+import gc
 import os
 import shutil
 import subprocess
@@ -34,10 +35,18 @@ def _why_no_gpu():
     return None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "built_store" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish():
+    """Every full garbage collection would walk all of torch and transformers, and torch.compile causes many."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
