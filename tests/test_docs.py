@@ -11,13 +11,14 @@ A page's blocks run in order and share their names. A comment on the line above 
 import os
 import re
 import runpy
-import subprocess
 import sys
 import types
 from pathlib import Path
 
 import pytest
 import torch
+
+from tests.ranks import run_script
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^(?:<!-- needs: ([^\n]*?) -->\n+)?```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -61,12 +62,7 @@ def test_the_python_blocks_run(page, needs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if "torchrun" in needs:
         Path("page.py").write_text(source, encoding="utf-8")
-        rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, "page.py"]
-        monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-        assert result.returncode == 0, result.stdout + result.stderr
+        run_script(2, tmp_path / "output", tmp_path / "page.py")
     else:
         module = types.ModuleType("page")
         monkeypatch.setitem(sys.modules, module.__name__, module)

@@ -12,14 +12,14 @@ pytest.importorskip("accelerate")
 import tokenizers  # noqa: E402
 import transformers  # noqa: E402
 
-from tests.moecore.hf.checkpoints import tiny_model, tokens  # noqa: E402
+from tests.moecore.hf.models import tokens, wide_model  # noqa: E402
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Runs an example on a tiny model that reads letters, and on a text."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    tiny_model("mixtral").save_pretrained(tmp_path / "model")
+    wide_model("mixtral").save_pretrained(tmp_path / "model")
     letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(32 + index): index for index in range(96)}, []))
     transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path / "model")
     (tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog. " * 12)
@@ -43,8 +43,8 @@ def test_the_losses_follow_stock_pefts_and_the_adapter_loads_without_moecore(run
     assert ours[-1] < ours[0] - 0.5
     assert ours == pytest.approx(losses("stock", "--stock"), rel=0.02 if torch.cuda.is_available() else 1e-3)
     assert packed == pytest.approx(ours, rel=0.05)
-    adapted = peft.PeftModel.from_pretrained(tiny_model("mixtral"), tmp_path / "packed")
-    assert not torch.allclose(adapted(tokens()).logits, tiny_model("mixtral")(tokens()).logits)
+    adapted = peft.PeftModel.from_pretrained(wide_model("mixtral"), tmp_path / "packed")
+    assert not torch.allclose(adapted(tokens()).logits, wide_model("mixtral")(tokens()).logits)
 
 
 def test_perplexity_compares_formats(run):

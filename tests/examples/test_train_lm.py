@@ -1,14 +1,12 @@
 import importlib
-import os
 import re
-import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+
+from tests.ranks import launched, run_script
 
 
 @pytest.fixture
@@ -53,32 +51,21 @@ def test_prints_the_largest_gap(train_lm, capsys):
     assert capsys.readouterr().out.endswith("largest gap: 5.00%\n")
 
 
-def torchrun(ranks, arguments):
-    root = Path(__file__).parents[2]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
-    environment = {**os.environ, "PYTHONPATH": str(root), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*launcher, root / "examples/train_lm.py", *arguments]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
 def test_a_killed_run_resumes_at_another_world_size_with_the_same_losses(train_lm, tmp_path):
     arguments = ["--device", "cpu", "--steps", "10"]
     expected = losses(CliRunner().invoke(train_lm.main, arguments))
     arguments += ["--checkpoints", str(tmp_path), "--save-every", "3"]
-    with torchrun(2, arguments) as job:
-        while job.poll() is None and not list(tmp_path.glob("*/.metadata")):
+    with launched(2, tmp_path / "first", train_lm.__file__, *arguments) as (survivor, victim):
+        while victim.is_alive() and not list(tmp_path.glob("*/.metadata")):
             time.sleep(0.01)
-        assert job.poll() is None, job.stdout.read()
-        os.kill(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()[-1]), signal.SIGKILL)
-        job.communicate(timeout=120)
-    assert job.returncode != 0
+        assert victim.is_alive(), (tmp_path / "first").read_text()
+        victim.kill()
+        survivor.join(120)
+        assert survivor.exitcode not in (None, 0)
     (tmp_path / "step-000000009").mkdir(exist_ok=True)  # As a save that was cut short leaves it.
 
-    with torchrun(3, arguments) as job:
-        output = job.communicate(timeout=240)[0]
-    assert job.returncode == 0 and re.search("Resuming after step [369]", output), output
+    output = run_script(3, tmp_path / "second", train_lm.__file__, *arguments)
+    assert re.search("Resuming after step [369]", output), output
     resumed = [float(loss) for loss in re.findall(r"^ +\d+ +(\d+\.\d+)", output, re.MULTILINE)]
     assert resumed == pytest.approx(expected, abs=3e-4)
 

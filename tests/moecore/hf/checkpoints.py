@@ -5,53 +5,17 @@ import re
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.moecore.hf.models import wide_model
+
 E8M0 = getattr(torch, "float8_e8m0fnu", None)
-COMMON = {
-    "vocab_size": 96,
-    "hidden_size": 128,
-    "intermediate_size": 192,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "num_experts_per_tok": 2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-MODELS = {
-    "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": {"num_experts": 12, "moe_intermediate_size": 192},
-    "gpt_oss": {"num_local_experts": 4, "head_dim": 32, "intermediate_size": 128},
-    "granitemoe": {"num_local_experts": 4, "tie_word_embeddings": True},
-    "deepseek_v4": {
-        **{"n_routed_experts": 4, "moe_intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 32},
-        **{"q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32, "qk_rope_head_dim": 8},
-        **{"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]},
-    },
-}
-
-
-def tiny_model(name, implementation="eager"):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **COMMON | MODELS[name])
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
-    for key, parameter in model.named_parameters():
-        if "norm" not in key:
-            torch.nn.init.normal_(parameter, std=0.1)
-    return model.eval()
-
-
-def tokens():
-    return torch.randint(2, 96, (2, 24), generator=torch.Generator().manual_seed(1))
 
 
 def write(name, encode, settings, folder):
     """Makes ``folder / "packed"``, and ``folder / "plain"`` with what the library decodes it to."""
     for part in "packed", "plain":
-        tiny_model(name).save_pretrained(folder / part)
+        wide_model(name).save_pretrained(folder / part)
     plain, packed = load_file(folder / "plain/model.safetensors"), {}
     for key, weight in plain.items():
         chosen = re.search(r"experts\.(\d+\.\w+\.weight|\w+_proj)$|attn\.(o_proj|wo_b)\.weight", key)

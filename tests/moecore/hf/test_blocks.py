@@ -6,11 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-transformers = pytest.importorskip("transformers")
-
-import moecore  # noqa: E402
-from moecore.hf import blocks, routers  # noqa: E402
-from tests.moecore.test_hf_models import MODELS, tiny_model, tokens  # noqa: E402
+import moecore
+from moecore.hf import blocks, routers
+from tests.moecore.hf.models import MODELS, tiny_model, tokens
 
 
 @pytest.fixture

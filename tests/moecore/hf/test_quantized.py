@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file  # noqa: E402
 import moecore  # noqa: E402
 from moecore import packed  # noqa: E402
 from tests.moecore.hf import checkpoints as made  # noqa: E402
-from tests.moecore.hf.checkpoints import E8M0, tiny_model, tokens  # noqa: E402
+from tests.moecore.hf.checkpoints import E8M0  # noqa: E402
+from tests.moecore.hf.models import tokens, wide_model  # noqa: E402
 
 load = transformers.AutoModelForCausalLM.from_pretrained
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group"}
@@ -97,7 +98,7 @@ def test_a_checkpoint_stays_packed_and_is_saved_as_it_came(case, tmp_path):
 
 @pytest.mark.parametrize(("name", "format"), [("granitemoe", "fp8"), ("gpt_oss", "mxfp4"), ("mixtral", "nvfp4")])
 def test_quantize_experts_saves_and_loads(name, format, tmp_path):
-    model, plain = moecore.quantize_experts(tiny_model(name), format), tiny_model(name)
+    model, plain = moecore.quantize_experts(wide_model(name), format), wide_model(name)
     for matrix in "gate_up_proj", "down_proj":
         weight = getattr(experts_of(plain), matrix).detach()
         weight = weight.mT if name == "gpt_oss" else weight
@@ -117,7 +118,7 @@ def test_quantize_experts_saves_and_loads(name, format, tmp_path):
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
 def test_load_in_4bit_makes_the_experts_nf4(name, tmp_path):
     bitsandbytes = pytest.importorskip("bitsandbytes")
-    plain, config = tiny_model(name), transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    plain, config = wide_model(name), transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     plain.save_pretrained(tmp_path / "plain")
     model = load(tmp_path / "plain", quantization_config=config, experts_implementation="moecore", device_map="cpu")
     assert isinstance(model.model.layers[0].self_attn.o_proj, bitsandbytes.nn.Linear4bit)

@@ -13,7 +13,7 @@ peft = pytest.importorskip("peft")
 import moecore  # noqa: E402
 from moecore import packed  # noqa: E402
 from moecore.expert_bank import ExpertBank  # noqa: E402
-from tests.moecore.hf.checkpoints import tiny_model, tokens  # noqa: E402
+from tests.moecore.hf.models import tokens, wide_model  # noqa: E402
 from tests.moecore.layers import seed  # noqa: E402, F401
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -60,7 +60,7 @@ class NoStacks(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
 def test_the_factors_stay_apart_and_the_files_are_pefts_own(name, format, tmp_path):
     def bases():
-        ours, theirs = tiny_model(name, "moecore"), tiny_model(name)
+        ours, theirs = wide_model(name, "moecore"), wide_model(name)
         if format:
             experts = moecore.quantize_experts(ours, format).model.layers[0].mlp.experts
             for matrix in "gate_up_proj", "down_proj":
@@ -90,7 +90,7 @@ def test_the_factors_stay_apart_and_the_files_are_pefts_own(name, format, tmp_pa
 def test_disabling_switching_combining_and_merging():
     results = []
     for implementation in "moecore", "eager":
-        model, seen = adapted(tiny_model("mixtral", implementation), settings()), []
+        model, seen = adapted(wide_model("mixtral", implementation), settings()), []
         model.add_adapter("second", settings(r=2))
         with model.disable_adapter():
             seen.append(model(tokens()).logits)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.moecore.parallel.ranks import Ranks
+from tests.ranks import Ranks
 
 
 @pytest.fixture(scope="package")

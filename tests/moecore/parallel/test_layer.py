@@ -17,7 +17,7 @@ from moecore import parallel
 from moecore.parallel import experts as sharded_experts
 from tests.moecore.parallel import cases
 from tests.moecore.parallel.cases import H, assert_same, assert_same_gradients, batches, layer, pair, shard, size_of
-from tests.moecore.parallel.ranks import Ranks
+from tests.ranks import Ranks
 
 ALL_LOSSES = {"balance_loss": 0.3, "z_loss": 0.1, "importance_loss": 0.2, "load_loss": 0.1, "noise": 0.5}
 

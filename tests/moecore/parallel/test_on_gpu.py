@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 import moecore
 from moecore import parallel
 from tests.moecore.parallel.cases import mean_over_ranks
-from tests.moecore.parallel.ranks import Ranks
 from tests.moecore.parallel.test_peer import files_as_symmetric_memory
+from tests.ranks import Ranks
 
 H, WIDTH, E, K = 256, 128, 8, 3
 PEER = {"transport": "peer", "max_tokens": 320}

@@ -1,7 +1,6 @@
 """Whole models against transformers' eager implementation, and the ways to ask for moecore."""
 
 import copy
-import importlib
 import pickle
 import subprocess
 import sys
@@ -9,45 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 import moecore
 from moecore.backends.cuda.call import Call
+from tests.moecore.hf.models import MODELS, tiny_config, tiny_model, tokens, transformers
 
-transformers = pytest.importorskip("transformers")
 AutoModel = transformers.AutoModelForCausalLM
 
-ROOT = Path(__file__).parents[2]
-COMMON = {
-    "vocab_size": 96,
-    "hidden_size": 64,
-    "intermediate_size": 48,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "num_experts_per_tok": 2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-MODELS = {
-    "mixtral": {"num_local_experts": 8},
-    "olmoe": {"num_experts": 8},
-    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 40, "norm_topk_prob": True},
-    "deepseek_v3": {
-        "n_routed_experts": 8,
-        "moe_intermediate_size": 40,
-        "n_group": 2,
-        "topk_group": 1,
-        "first_k_dense_replace": 0,
-        "q_lora_rank": 32,
-        "kv_lora_rank": 16,
-        "qk_rope_head_dim": 8,
-        "qk_nope_head_dim": 8,
-        "v_head_dim": 16,
-    },
-    "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
-    "granitemoe": {"num_local_experts": 8},
-}
+ROOT = Path(__file__).parents[3]
 ON_A_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
@@ -62,26 +30,6 @@ def launches(monkeypatch):
     calls, run = [], Call.run
     monkeypatch.setattr(Call, "run", lambda *args, **kwargs: (calls.append(None), run(*args, **kwargs))[1])
     return calls
-
-
-def tiny_config(name, layers=2):
-    return transformers.AutoConfig.for_model(name, num_hidden_layers=layers, **COMMON, **MODELS.get(name, {}))
-
-
-def tiny_model(name, implementation, layers=2, dtype=torch.float32):
-    """Its experts and biases are large enough to decide the logits, which they are not when freshly initialised."""
-    torch.manual_seed(0)
-    model = AutoModel.from_config(
-        tiny_config(name, layers), experts_implementation=implementation, attn_implementation="eager", dtype=dtype
-    )
-    for key, parameter in model.named_parameters():
-        if "norm" not in key:
-            torch.nn.init.normal_(parameter, std=0.125)
-    return model
-
-
-def tokens(device="cpu", length=40):
-    return torch.randint(2, 96, (3, length), generator=torch.Generator().manual_seed(1)).to(device)
 
 
 def logits_and_gradients(model, input_ids):
@@ -218,25 +166,3 @@ def test_a_missing_or_old_transformers_is_named(monkeypatch):
 def test_only_register_imports_transformers():
     code = "import sys, moecore.hf; assert 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
-
-
-def test_the_benchmark_runs_at_a_tiny_size(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    monkeypatch.setattr(sys, "argv", ["model.py", "--tiny", "--rounds", "1"])
-    importlib.import_module("model").main()
-    output = capsys.readouterr().out
-    assert "training step" in output and "decode, batch 1" in output
-
-
-@pytest.mark.parametrize("template", [None, "{{ messages[0].content }} 7"])
-def test_the_example_gives_eagers_tokens(template, tmp_path, monkeypatch):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(96)}, unk_token="0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(tmp_path)
-    tiny_model("granitemoe", "eager").save_pretrained(tmp_path)
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    arguments = ["3 14 15", "--model", str(tmp_path), "--tokens", "6", "--dtype", "float32", "--compare"]
-    result = CliRunner().invoke(importlib.import_module("generate").main, arguments)
-    assert result.exit_code == 0 and "The same 6 tokens as eager" in result.output, result.output

@@ -1,9 +1,12 @@
-"""Real processes in one process group on loopback, which run one function after another."""
+"""Real processes in one process group on loopback, for functions and for whole scripts."""
 
+import contextlib
 import datetime
 import multiprocessing
 import multiprocessing.connection
 import os
+import runpy
+import sys
 import tempfile
 import traceback
 
@@ -12,7 +15,7 @@ import torch.distributed as dist
 
 # The ranks are forked from one server, so that torch is imported once. CUDA does not survive a fork.
 _context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-multiprocessing.set_forkserver_preload(["pytest", "moecore.parallel", "torch.distributed.checkpoint.state_dict"])
+multiprocessing.set_forkserver_preload(["tests.preloaded"])
 
 
 def _serve(pipe, environment, backend, store, rank, size, timeout):
@@ -74,3 +77,49 @@ class Ranks:
         if self.processes:
             self.folder.cleanup()
         self.processes, self.pipes = [], []
+
+
+def _run_script(environment, folder, output, command):
+    os.environ.update(environment)
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    for stream in 1, 2:
+        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream)
+    sys.argv[:] = command
+    sys.path.insert(0, os.path.dirname(command[0]))
+    runpy.run_path(command[0], run_name="__main__")
+
+
+@contextlib.contextmanager
+def launched(size, output, *command):
+    """The processes of a script, with the store and the variables that torchrun gives them. They print to a file."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "GROUP_RANK": 0}
+    shared |= {"TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_RESTART_COUNT": 0, "TORCHELASTIC_USE_AGENT_STORE": True}
+    processes = []
+    try:
+        for rank in range(size):
+            variables = {**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank}
+            environment = {name: str(value) for name, value in variables.items()}
+            arguments = environment, os.getcwd(), output, [str(part) for part in command]
+            process = _context.Process(target=_run_script, args=arguments)
+            process.start()
+            processes.append(process)
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def run_script(size, output, *command):
+    """What the ranks of a script print. All of them must succeed."""
+    with launched(size, output, *command) as processes:
+        running = {process.sentinel: process for process in processes}
+        while running:
+            ended = multiprocessing.connection.wait(running, 300)
+            assert ended, f"the ranks hang: {output.read_text()}"
+            (process := running.pop(ended[0])).join()
+            assert process.exitcode == 0, output.read_text()
+    return output.read_text()
