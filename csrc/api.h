@@ -45,7 +45,7 @@ constexpr int kMoecoreAbiVersion = 2;
   F(void*, d_lora_b) /* float32 [experts, rows, rank] */
 
 #define MOECORE_ROUTER(F)                                                                        \
-  F(int64_t, runs) /* in place of expert_ids and weights */                                      \
+  F(int64_t, runs) /* in place of expert_ids and weights, or with no projection into them */     \
   F(int64_t, score)                                                                              \
   F(int64_t, groups)                                                                             \
   F(int64_t, top_groups)                                                                         \
@@ -71,6 +71,7 @@ constexpr int kMoecoreAbiVersion = 2;
 
 #define MOECORE_CALL(F)                                                    \
   F(int64_t, device)                                                       \
+  F(int64_t, is_hopper) /* and the library has its kernels */              \
   F(int64_t, is_bfloat16)                                                  \
   F(int64_t, tokens)                                                       \
   F(int64_t, top_k)                                                        \

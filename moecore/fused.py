@@ -1,4 +1,4 @@
-"""The built-in router, the experts and the shared expert as one call into the kernels.
+"""The built-in router, the experts and the shared expert as one call into the kernels, or else the router alone.
 
 Whatever is left out here takes the modules' own ``forward``, which also raises the errors and the warnings.
 """
@@ -25,7 +25,7 @@ _SCORES = {"softmax": 0, "sigmoid": 1, "sqrtsoftplus": 2}
 
 
 class Fused(NamedTuple):
-    y: Tensor
+    y: Any  # or from `route`, the experts' ids and their weights
     includes_shared: bool
     loss: Loss | None
     counts: Tensor | None  # each expert's chosen slots, and then each one's served slots
@@ -49,9 +49,7 @@ def run(
     settings = _settings(router, counts)
 
     def call(again: bool) -> tuple[cuda.Routed | None, bool]:
-        operands = _router_operands(router, tokens, x, again)
-        if mask is not None:
-            operands["mask"] = mask
+        operands = _router_operands(router, tokens, x, mask, again)
         if shared is not None:
             operands.update(_shared_operands(shared, router, activation, first, second, again))
         routed = cuda.routed_experts(operands, settings, first, second, activation, False, bank.fp8_activations, again)
@@ -65,13 +63,27 @@ def run(
     routed, includes_shared = call(again=True) if may_repeat else (None, False)
     if routed is None and _kernels_take(x, dtype, first, second, activation, router.num_experts):
         routed, includes_shared = call(again=False)
-    if routed is None:
+    return None if routed is None else _recorded(router, routed, mask, includes_shared)
+
+
+def route(router: object, bank: object, width: int, tokens: Tensor, mask: Tensor | None, counts: bool) -> Fused | None:
+    """The routing alone, for experts that are sharded, adapted or watched, but then do run on the kernels."""
+    if type(router) is not Router or not isinstance(bank, ExpertBank) or bank.backend == "torch":
         return None
+    dtype = autocast_dtype(tokens)
+    x = tokens if dtype is None else autocast_to(tokens, dtype)
+    if not _kernels_route_as(router) or cuda.why_not_for(x, router.num_experts, x.shape[1], width):
+        return None
+    routed = cuda.route(_router_operands(router, tokens, x, mask, False), _settings(router, counts))
+    return _recorded(router, routed, mask, False)
+
+
+def _recorded(router: Router, routed: cuda.Routed, mask: Tensor | None, includes_shared: bool) -> Fused:
     if router.demand is not None and router.training and routed.counts is not None:
         router.demand.add_counts(routed.counts, 0)
 
     def loss(peers: Peers | None = None, sequence_length: int | None = None) -> Tensor:
-        if peers is None and own_loss is not None:
+        if own_loss is not None and (peers is None or peers.size == 1):
             return own_loss
         return router.loss(Choices(chosen_ids.long(), None, logits, logits, None, mask), peers, sequence_length)
 
@@ -116,7 +128,9 @@ def _is_linear(router: Router) -> bool:
     return parameter(router, "weight") is not None and not (router.training and router.options.jitter)
 
 
-def _router_operands(router: Router, tokens: Tensor, x: Tensor, unchecked: bool) -> dict[str, Tensor]:
+def _router_operands(
+    router: Router, tokens: Tensor, x: Tensor, mask: Tensor | None, unchecked: bool
+) -> dict[str, Tensor]:
     """The kernels multiply half types. Other logits, as those of a float32 router under autocast, come from torch."""
     weight, bias = parameter(router, "weight"), router.bias
     on_kernels = unchecked or (_is_linear(router) and tokens.dtype is x.dtype and _fit(x, None, weight, bias))
@@ -130,6 +144,8 @@ def _router_operands(router: Router, tokens: Tensor, x: Tensor, unchecked: bool)
     if (selection_bias := router._buffers["selection_bias"]) is not None:
         in_place = selection_bias.dtype is torch.float32 and selection_bias.device == x.device
         operands["selection_bias"] = selection_bias if in_place else selection_bias.to(x.device, torch.float32)
+    if mask is not None:
+        operands["mask"] = mask
     return operands
 
 

@@ -208,15 +208,22 @@ class MoE(nn.Module):
         if whole is None:
             routing = self._route(tokens, mask)
             return self._compute(tokens, routing, mask), routing.loss
-        if tallies is not None and whole.counts is not None:
-            tallies[0].add_counts(whole.counts, 0)
-            tallies[1].add_counts(whole.counts, 1)
+        self._count(whole.counts)
         if shared is None or whole.includes_shared:
             return whole.y, whole.loss
         return _plus_shared(whole.y, shared(tokens), mask), whole.loss
 
+    def _count(self, counts: Tensor | None) -> None:
+        if self.tallies is not None and counts is not None:
+            self.tallies[0].add_counts(counts, 0)
+            self.tallies[1].add_counts(counts, 1)
+
     def _route(self, tokens: Tensor, mask: Tensor | None) -> Routing:
-        routing = self.router(tokens) if mask is None else self.router(tokens, mask)
+        router, counts = self.router, self.tallies is not None
+        if tokens.is_cuda and (routed := fused.route(router, self.bank, self.intermediate_size, tokens, mask, counts)):
+            self._count(routed.counts)
+            return Routing(routed.y[0], routed.y[1], routed.loss)
+        routing = router(tokens) if mask is None else router(tokens, mask)
         if not isinstance(routing, Routing):
             routing = from_tuple(routing, mask, self.num_experts)
         if self.tallies is not None:

@@ -6,9 +6,15 @@
 #include <atomic>
 #include <climits>
 #include <cstdint>
+#include <cstdlib>  // DEV
+#include <string>  // DEV
 
 namespace moecore {
 
+inline int dev(const char* name, int otherwise) {  // DEV
+  const char* value = getenv((std::string("MOECORE_DEV_") + name).c_str());  // DEV
+  return value ? atoi(value) : otherwise;  // DEV
+}  // DEV
 struct Bfloat16 {};
 struct Float16 {};
 
@@ -36,7 +42,11 @@ class Launcher {
 
   template <class Body>
   void with_element_type(Body body) const {
+#ifdef DEV_BF16  // DEV
+    body(Bfloat16{});  // DEV
+#else  // DEV
     is_bfloat16_ ? body(Bfloat16{}) : body(Float16{});
+#endif  // DEV
   }
 
   void clear(void* memory, size_t bytes) {
@@ -102,6 +112,13 @@ class Launcher {
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// For a kernel that waits only at its end.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -77,8 +77,9 @@ struct RowGemm {
   int* work_counter;      // zero at the start
   bool plan_is_settled;   // the kernel before this one did not write the plan
   ExpertIds few_ids;      // where it did, and the slots are no more than a warp has lanes
+  float spared_share;     // of the GPU, which Hopper's plain product leaves to the next kernel
 
-  // kStore's options. Hopper's plain product has only the first two, and no other has the second.
+  // kStore's options. Hopper's plain product has only the first three, and no other has the second.
   bool adds;                  // to what out holds
   int depth_parts = 1;        // the sum is cut into so many, and out has all the rows once for each
   bool out_shares_exponents;  // see common/shared_exponent.cuh
@@ -103,6 +104,15 @@ template <class Body>
 auto with_layout(const RowGemm& problem, Body body) {
   return problem.k_major() ? body(std::true_type{}) : body(std::false_type{});
 }
+
+// out = some experts' quantised matrices in 16 bits, with their rows padded to 32 columns.
+struct Dequantize {
+  Packing packing;
+  Weights codes;
+  int first_expert, experts, rows, columns;
+  Element* out;
+  int* work_counter;  // is cleared once the kernel before has ended
+};
 
 constexpr int kFp8Group = 128;
 
@@ -216,6 +226,7 @@ constexpr int kWorkCounters = 8;
 constexpr int kBiasColumns = 64, kBiasBlocksPerMultiprocessor = 4;
 
 void run(Launcher& launcher, const Sort& problem);
+void run(Launcher& launcher, const Dequantize& problem);
 void run(Launcher& launcher, const Combine& problem);
 void run(Launcher& launcher, const BiasGradient& problem);
 void run(Launcher& launcher, const RoutingGradient& problem);

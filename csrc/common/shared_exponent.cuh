@@ -7,23 +7,42 @@
 
 namespace moecore {
 
-__device__ inline uint4 pack_with_shared_exponent(const Floats& values) {
-  uint32_t largest = 15 << 23;  // keeps the factors below normal
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) largest = max(largest, __float_as_uint(values[i]) & 0x7fffffffu);
-  // What would round up to the next power of two counts as that power.
-  const uint32_t exponent = min(255u, (largest + (1 << 10)) >> 23);
-  const float factor = __uint_as_float((127 + 13 + 127 - exponent) << 23);
-  constexpr float kRounder = 1.5f * (1 << 23);  // leaves the nearest integer in the low bits
-  const uint32_t exponent_bits = exponent % 16 | exponent / 16 << 16;
-  uint32_t words[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t pair = low_halves(__float_as_uint(fmaf(values[2 * i], factor, kRounder)),
-                                     __float_as_uint(fmaf(values[2 * i + 1], factor, kRounder)));
-    words[i] = (pair << 1 & 0xfffefffeu) | (exponent_bits >> i & 0x00010001u);
+// The larger of two magnitudes, or a NaN.
+__device__ inline float larger_magnitude(float a, float b) {
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(fabsf(a)), "f"(fabsf(b)));
+  return a;
+}
+
+class SharedExponent {
+ public:
+  // `largest` may be that of more values than the eight.
+  __device__ explicit SharedExponent(float largest) {
+    // What would round up to the next power of two counts as that power. From 15, the factor is a normal number.
+    const uint32_t exponent = min(255u, max(15u, (__float_as_uint(largest) + (1 << 10)) >> 23));
+    factor_ = __uint_as_float((127 + 13 + 127 - exponent) << 23);
+    bits_ = exponent % 16 | exponent / 16 << 16;
   }
-  return {words[0], words[1], words[2], words[3]};
+
+  // Word `index` of the four.
+  __device__ uint32_t pack(int index, float low, float high) const {
+    constexpr float kRounder = 1.5f * (1 << 23);  // leaves the nearest integer in the low bits
+    const uint32_t pair =
+        low_halves(__float_as_uint(fmaf(low, factor_, kRounder)), __float_as_uint(fmaf(high, factor_, kRounder)));
+    return (pair << 1 & 0xfffefffeu) | (bits_ >> index & 0x00010001u);
+  }
+
+ private:
+  float factor_;
+  uint32_t bits_;
+};
+
+__device__ inline uint4 pack_with_shared_exponent(const Floats& v) {
+  float largest = 0.0f;
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) largest = larger_magnitude(largest, v[i]);
+  const SharedExponent shared(largest);
+  return {shared.pack(0, v[0], v[1]), shared.pack(1, v[2], v[3]), shared.pack(2, v[4], v[5]),
+          shared.pack(3, v[6], v[7])};
 }
 
 __device__ inline Floats unpack_with_shared_exponent(uint4 vector) {

@@ -8,7 +8,7 @@ namespace moecore {
 class BackwardPass : Pass {
  public:
   BackwardPass(Launcher& launcher, const MoecoreCall& call, const BackwardWorkspace& workspace)
-      : Pass(launcher, call, true, workspace.work_counters, nullptr), workspace_(workspace) {}
+      : Pass(launcher, call, true, workspace.work_counters, nullptr, workspace.dequantized), workspace_(workspace) {}
 
   void run() {
     clear_work_counters();
@@ -29,7 +29,7 @@ class BackwardPass : Pass {
     vjp.dots = workspace_.dots;
     vjp.out = second.d_matrix.data || second.d_lora_a ? workspace_.activations : nullptr;
     adapt(vjp, second, workspace_.low);
-    const int dot_parts = ceil_div(vjp.n, multiply(vjp));
+    const int dot_parts = ceil_div(vjp.n, multiply(vjp, second));
     if (float* dweights = call_.router.runs ? workspace_.dweights : static_cast<float*>(call_.dweights)) {
       moecore::run(launcher_, RoutingGradient{plan_, sizes_.choices, dy.width, dot_parts, vjp.dots, dy.data,
                                               elements(second.bias), dy.stride, dweights});
@@ -48,7 +48,7 @@ class BackwardPass : Pass {
     bias_gradient(plan_, first.d_bias, dz);
     factor_gradient(first.d_lora_a, x(), workspace_.low, first);
     factor_gradient(first.d_lora_b, dz, kept_low(first), first);
-    const Combine to_dx = call_.dx ? expand(to_x, workspace_.expanded, call_.dx, false) : Combine{};
+    const Combine to_dx = call_.dx ? expand(to_x, first, workspace_.expanded, call_.dx, false) : Combine{};
     matrix_gradient(first, first.d_matrix.column_stride == 1, x(), dz, to_dx);
   }
 
@@ -69,7 +69,7 @@ class BackwardPass : Pass {
       RowGemm to_x{Epilogue::kStore, plan, sizes_.hidden, int(call_.experts), d_logits.data, d_logits.stride};
       to_x.b = {{Weights{elements(router.weight), call_.experts * call_.hidden, call_.hidden, false}}};
       to_x.out = elements(call_.dx);
-      to_x.adds = true;
+      to_x.adds = !only_routes(call_);
       to_x.work_counter = next_work_counter();
       gpu_of(launcher_).large.plain(launcher_, to_x);
     }

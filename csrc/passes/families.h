@@ -37,6 +37,7 @@ inline constexpr Gpu kHopper{
 
 inline const Gpu& gpu_of(Launcher& launcher) {
 #if MOECORE_SM90
+  if (dev("SM80", 0)) return kAnyGpu;  // DEV
   if (launcher.attribute(cudaDevAttrComputeCapabilityMajor) == 9) return kHopper;
 #endif
   return kAnyGpu;

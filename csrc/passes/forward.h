@@ -8,7 +8,8 @@ namespace moecore {
 class ForwardPass : Pass {
  public:
   ForwardPass(Launcher& launcher, const MoecoreCall& call, const ForwardWorkspace& workspace)
-      : Pass(launcher, call, false, workspace.work_counters, workspace.unkept_plan.tiles), workspace_(workspace) {}
+      : Pass(launcher, call, false, workspace.work_counters, workspace.unkept_plan.tiles, workspace.dequantized),
+        workspace_(workspace) {}
 
   void run() {
     const MoecoreProjection &first = call_.first, &second = call_.second;
@@ -26,14 +27,14 @@ class ForwardPass : Pass {
       if (takes_fp8_activations(up, down)) return run_in_fp8(up, down);
       if (plan_.slots <= 32) up.few_ids = ids;
       adapt(up, first, call_.keeps ? kept_low(first) : workspace_.low);
-      multiply(up);
+      multiply(up, first);
     } else {
       clear_work_counters();
       copy_rows(activations, call_.z);
     }
     if (second.runs) {
       adapt(down, second, workspace_.low, kept_low(second));
-      moecore::run(launcher_, expand(down, workspace_.expanded, call_.y, true));
+      moecore::run(launcher_, expand(down, second, workspace_.expanded, call_.y, true));
     }
   }
 
@@ -92,6 +93,7 @@ inline void forward(Launcher& launcher, const MoecoreCall& call) {
   advance(chunk.workspace, routed.bytes);
   if (call.router.runs) {
     route(launcher, call, routed);
+    if (only_routes(call)) return;
     chunk.expert_ids = routed.ids, chunk.ids_are_int64 = false;
     chunk.weights = routed.weights, chunk.weights_are_float32 = true;
   }

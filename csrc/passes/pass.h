@@ -45,11 +45,13 @@ inline Scoring scoring(const MoecoreCall& call) {
 class Pass {
  protected:
   // A plan that is not kept starts at `unkept_plan`.
-  Pass(Launcher& launcher, const MoecoreCall& call, bool backward, int* work_counters, void* unkept_plan)
+  Pass(Launcher& launcher, const MoecoreCall& call, bool backward, int* work_counters, void* unkept_plan,
+       Element* dequantized)
       : launcher_(launcher),
         call_(call),
         sizes_(call),
         family_(family_for(launcher, sizes_.experts, sizes_.slots)),
+        dequantizer_(launcher, dequantized, dequantized_half(call)),
         backward_(backward),
         work_counters_(work_counters) {
     // Half a pass does not know what the other half will need.
@@ -97,19 +99,20 @@ class Pass {
     return projection.low ? elements(projection.low) + sm90::kTileRows * projection.rank : nullptr;
   }
 
-  int multiply(const RowGemm& problem) {
-    return (problem.packing.format == Format::kPlain ? family_.plain : family_.packed)(launcher_, problem);
+  int multiply(const RowGemm& problem, const MoecoreProjection& projection) {
+    if (dequantized_half(call_, projection)) return dequantizer_.multiply(problem, family_.plain);
+    return (projection.format ? family_.packed : family_.plain)(launcher_, problem);
   }
 
   // Makes a row for each slot, and returns the combine that is still to run.
-  Combine expand(RowGemm problem, Element* rows, void* out, bool weighted) {
+  Combine expand(RowGemm problem, const MoecoreProjection& projection, Element* rows, void* out, bool weighted) {
     problem.out = rows;
     // Packed weights are rounded as they are decoded. Rounding these rows less makes up for it.
     problem.out_shares_exponents = problem.packing.format != Format::kPlain;
     if (family_.cuts_depth && !problem.out_shares_exponents && problem.adapter.rank == 0) {
       problem.depth_parts = sizes_.depth_parts(problem.k);
     }
-    multiply(problem);
+    multiply(problem, projection);
     return {plan_,
             sizes_.tokens,
             sizes_.choices,
@@ -136,6 +139,7 @@ class Pass {
   Plan plan_;
 
  private:
+  Dequantizer dequantizer_;
   const bool backward_;
   int* const work_counters_;
   int products_ = 0;

@@ -5,6 +5,7 @@
 
 #include "api.h"
 #include "common/problem.h"
+#include "passes/dequantized.h"
 #include "routing/router.h"
 
 namespace moecore {
@@ -30,6 +31,8 @@ class Arena {
   int64_t used_ = 0;
 };
 
+inline bool only_routes(const MoecoreCall& call) { return !call.first.runs && !call.second.runs; }
+
 // The shared experts are further experts, which every token has a further slot for.
 struct Sizes {
   int tokens, choices, slots, experts, hidden, intermediate, z_width, rank, logit_columns;
@@ -37,7 +40,7 @@ struct Sizes {
   explicit Sizes(const MoecoreCall& call)
       : tokens(int(call.tokens)),
         choices(int(call.top_k + call.shared_experts)),
-        slots(tokens * choices),
+        slots(only_routes(call) ? 0 : tokens * choices),
         experts(int(call.experts + call.shared_experts)),
         hidden(int(call.hidden)),
         intermediate(int(call.intermediate)),
@@ -58,6 +61,19 @@ struct Sizes {
   // Tensor maps of sorted rows begin a tile before them, and that address must exist. See ClippedRows.
   int64_t margin() const { return int64_t(sm90::kTileRows) * std::max({z_width, rank, logit_columns, kFp8Group}); }
 };
+
+inline int64_t dequantized_half(const MoecoreCall& call, const MoecoreProjection& projection) {
+  if (!call.is_hopper || !projection.format || (call.fp8_activations && !call.keeps)) return 0;
+  const Sizes sizes(call);
+  const bool is_first = &projection == &call.first;
+  return Dequantizer::half_elements(Format(projection.format), sizes.experts, sizes.slots,
+                                    is_first ? sizes.z_width : sizes.hidden,
+                                    is_first ? sizes.hidden : sizes.intermediate);
+}
+
+inline int64_t dequantized_half(const MoecoreCall& call) {
+  return std::max(dequantized_half(call, call.first), dequantized_half(call, call.second));
+}
 
 // No tiles are listed where `tile_rows` is zero.
 inline Plan lay_out_plan(Arena& arena, int experts, int slots, int tile_rows) {
@@ -107,10 +123,10 @@ struct RouterWorkspace {
   int64_t bytes;
 
   explicit RouterWorkspace(const MoecoreCall& call) {
-    const int64_t slots = call.router.runs ? Sizes(call).slots : 0;
+    const int64_t slots = call.router.runs ? call.tokens * Sizes(call).choices : 0;
     Arena arena(call.workspace);
-    ids = arena.take<int>(slots);
-    weights = arena.take<float>(slots);
+    ids = only_routes(call) ? static_cast<int*>(call.expert_ids) : arena.take<int>(slots);
+    weights = only_routes(call) ? static_cast<float*>(call.weights) : arena.take<float>(slots);
     scores = arena.take<float>(call.router.drops_by_score ? slots : 0);
     block_sums = arena.take<uint32_t>(call.router.runs ? kMaxRouterBlocks * sums_of_block(int(call.experts)) : 0);
     bytes = arena.used();
@@ -120,6 +136,7 @@ struct RouterWorkspace {
 struct ForwardWorkspace {
   int *work_counters, *block_counts;
   Element *low, *activations, *expanded;  // a row for each slot, of the rank, intermediate and hidden sizes
+  Element* dequantized;
   Fp8Rows fp8_x{}, fp8_activations{};
   Plan unkept_plan{};
   int64_t bytes;
@@ -133,6 +150,7 @@ struct ForwardWorkspace {
     low = arena.take<Element>(sizes.rows_of(sizes.rank));
     activations = arena.take<Element>(sizes.rows_of(sizes.intermediate));
     expanded = arena.take<Element>(sizes.rows_of(sizes.hidden) * sizes.depth_parts(sizes.intermediate));
+    dequantized = arena.take<Element>(2 * dequantized_half(call));
     const auto fp8_rows = [&](int64_t rows, int width) {
       const int groups = ceil_div(width, kFp8Group);
       return Fp8Rows{arena.take<uint8_t>(rows * groups * kFp8Group), arena.take<float>(rows * groups), groups};
@@ -149,7 +167,7 @@ struct ForwardWorkspace {
 struct BackwardWorkspace {
   int* work_counters;
   float *dots, *share_sums, *dweights = nullptr;
-  Element *low, *dz, *activations, *expanded, *d_logits = nullptr;
+  Element *low, *dz, *activations, *expanded, *dequantized, *d_logits = nullptr;
   Plan router_plan{};  // of one expert that has every token
   int64_t bytes;
 
@@ -168,8 +186,9 @@ struct BackwardWorkspace {
     // The activations are done with before the rows of dx are made.
     const int expanded_width = sizes.hidden * sizes.depth_parts(sizes.z_width);
     activations = expanded = arena.take<Element>(sizes.rows_of(std::max(sizes.intermediate, expanded_width)));
+    dequantized = arena.take<Element>(2 * dequantized_half(call));
     if (call.router.runs) {
-      dweights = arena.take<float>(sizes.slots);
+      dweights = only_routes(call) ? static_cast<float*>(call.dweights) : arena.take<float>(sizes.slots);
       d_logits = arena.take<Element>(int64_t(sizes.tokens) * sizes.logit_columns);
       router_plan = lay_out_plan(arena, 1, sizes.tokens, sm80::kTileRows);
     }

@@ -77,8 +77,9 @@ inline int count_clusters(Launcher& launcher) {
 }
 
 template <class T, class Epilogue, template <class, class, class> class Math = MathWarp, class Job>
-void launch_gemm(Launcher& launcher, const char* name, const Job& job) {
-  const Grid grid{count_clusters(launcher) * kClusterBlocks, kThreads, sizeof(Shared)};
+void launch_gemm(Launcher& launcher, const char* name, const Job& job, float spared_share = 0) {
+  const int clusters = count_clusters(launcher);
+  const Grid grid{(clusters - int(spared_share * clusters)) * kClusterBlocks, kThreads, sizeof(Shared)};
   launcher.launch<gemm_kernel<Math<T, Job, Epilogue>, Job, Epilogue>>(
       name, grid, Arguments<Job, Epilogue>{job, {launcher, job.problem}});
 }

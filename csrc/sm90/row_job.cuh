@@ -69,7 +69,8 @@ struct RowJob {
 template <class T, class Epilogue, bool kGathers>
 void launch_row_gemm(Launcher& launcher, const char* name, const RowGemm& problem) {
   with_layout(problem, [&](auto k_major) {
-    launch_gemm<T, Epilogue>(launcher, name, RowJob<kGathers, decltype(k_major)::value>(launcher, problem));
+    launch_gemm<T, Epilogue>(launcher, name, RowJob<kGathers, decltype(k_major)::value>(launcher, problem),
+                             problem.spared_share);
   });
 }
 

@@ -2,6 +2,7 @@
 // which the copy engine stores them or each lane reads one vector of a row.
 #pragma once
 
+#include "common/shared_exponent.cuh"
 #include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -16,6 +17,24 @@ struct Piece {
   __device__ void pack_from(Accumulators& sums, int lower) {
 #pragma unroll
     for (int block = 0; block < Accumulators::kBlocks; ++block) blocks[block] = sums.packed<T>(block, lower);
+  }
+
+  // Four lanes hold each vector, so they agree on one exponent for several.
+  __device__ void pack_with_shared_exponents(Accumulators& sums, int lower) {
+    constexpr int kSharers = 4;
+#pragma unroll
+    for (int first = 0; first < Accumulators::kBlocks; first += kSharers) {
+      float largest = 0.0f;
+#pragma unroll
+      for (int i = 0; i < 2 * kSharers; ++i) largest = larger_magnitude(largest, sums.at(first + i / 2, lower, i % 2));
+#pragma unroll
+      for (int distance = 1; distance < 4; distance *= 2)
+        largest = larger_magnitude(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
+      const SharedExponent shared(largest);
+#pragma unroll
+      for (int block = first; block < first + kSharers; ++block)
+        blocks[block] = shared.pack(lane_index() % 4, sums.at(block, lower, 0), sums.at(block, lower, 1));
+    }
   }
 };
 
@@ -166,13 +185,14 @@ class RowWriter {
 
   __device__ RowWriter(Shared& shared, int warp, bool adds) : staging_(shared, warp), warp_(warp), adds_(adds) {}
 
-  __device__ void take(Accumulators& sums, const Tile& tile, const Destination& to, int matrix) {
+  __device__ void take(Accumulators& sums, const Tile& tile, const Destination& to, int matrix,
+                       bool shares_exponents = false) {
     to_ = &to;
     own_ = WarpRows::of(tile, warp_);
     Piece upper;
-    upper.pack_from<T>(sums, 0);
+    shares_exponents ? upper.pack_with_shared_exponents(sums, 0) : upper.pack_from<T>(sums, 0);
     staging_.replace(upper);
-    lower_.pack_from<T>(sums, 1);
+    shares_exponents ? lower_.pack_with_shared_exponents(sums, 1) : lower_.pack_from<T>(sums, 1);
     matrix_ = matrix;
     sent_ = 0;
   }

@@ -23,7 +23,7 @@ class StoreEpilogue : public RowWriter<T> {
   __device__ __forceinline__ void take(Accumulators& sums, const Tile& tile) {
     const int part = same_in_all_lanes(tile.summed_rows);
     if (problem_.bias && part == 0) add_bias<T>(sums, problem_, tile);
-    RowWriter<T>::take(sums, tile, outputs_, part);
+    RowWriter<T>::take(sums, tile, outputs_, part, problem_.out_shares_exponents);
   }
 
  private:

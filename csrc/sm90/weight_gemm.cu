@@ -8,7 +8,8 @@ struct WeightJob {
   static constexpr bool kWeightGradient = true, kGathers = true, kBKMajor = false;
   using SummedRows = ClippedRows<kDepth>;
 
-  CUtensorMap b_maps[1];
+  CUtensorMap b_maps[1], earlier_map;
+  int prefetches = 0;
   WeightGemm problem;
   Schedule schedule;
   TokenRows gathered;
@@ -21,7 +22,15 @@ struct WeightJob {
                  0,           gemm.left.width,   band_bytes(launcher),
                  gemm.shares, combine.clusters},
         gathered{gemm.left.data, gemm.left.stride, gemm.left.width},
-        side(combine) {}
+        side(combine) {
+    const Gradient& out = gemm.out.parts[0];
+    if (!out.adds || out.is_float32) return;
+    prefetches = dev("PRE", 0);
+    const int m = gemm.left.width, n = gemm.right.width;
+    earlier_map = make_map(launcher, static_cast<Element*>(out.data),
+                           {gemm.transposed ? m : n, gemm.transposed ? n : m, gemm.out.count(0, gemm.plan.experts)},
+                           {out.stride, out.expert_stride}, kTileRows);
+  }
 
   __device__ bool is_narrow(const Tile& tile) const {
     return problem.right.width - tile.column_tile * kTileColumns <= kTileColumns / 2;
@@ -34,6 +43,13 @@ struct WeightJob {
       return SummedRows::box(tile.column_tile * kTileColumns + box * kPanel, tile.first_summed + step * kDepth,
                              tile.summed_rows - step * kDepth);
     });
+    if (prefetches && step == (prefetches == 1 ? max(0, tile.steps - 4) : tile.steps - 1)) {
+      const int column = tile.column_tile * kTileColumns;
+      for (int box = 0; box < 4; ++box) {
+        prefetch_box(earlier_map, problem.transposed ? Coordinates{tile.first_row + box % 2 * kPanel, column + box / 2 * kTileRows, tile.expert}
+                                                     : Coordinates{column + box * kPanel, tile.first_row, tile.expert});
+      }
+    }
   }
 };
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,9 +22,11 @@ __all__ = [
     "backend_info",
     "experts",
     "experts_again",
+    "route",
     "routed_experts",
     "takes_router",
     "why_not",
+    "why_not_for",
 ]
 
 MAX_EXPERTS = 4096
@@ -35,20 +37,26 @@ _NO_ROUTER = RouterSettings()
 
 def why_not(x: Tensor, first: Projection, second: Projection) -> str | None:
     """None where the kernels serve; otherwise the reason, which never quotes a token count."""
-    if not x.is_cuda:
-        return f"the kernels need tensors on a CUDA device, and x is on {x.device}"
-    if x.dtype is not torch.bfloat16 and x.dtype is not torch.float16:
-        return f"the kernels take bfloat16 or float16, and x is {x.dtype}. Convert the model, or use torch.autocast"
-    num_experts, hidden, intermediate = second.matrix.shape
-    if hidden % 8 or intermediate % 8 or not hidden or not intermediate:
-        return f"the kernels need widths that are positive multiples of 8, and H={hidden}, I={intermediate}"
-    if not 0 < num_experts <= MAX_EXPERTS:
-        return f"the kernels take 1 to {MAX_EXPERTS} experts, and there are {num_experts}"
+    if (reason := why_not_for(x, *second.matrix.shape)) is not None:
+        return reason
     if first.matrix.shape[1] % 8:
         return f"the kernels need widths that are multiples of 8, and w_in has {first.matrix.shape[1]} rows an expert"
     for matrix in first.matrix, second.matrix:
         if isinstance(matrix, QuantizedWeights) and (reason := _why_not_packed(matrix.layout)) is not None:
             return reason
+    return None
+
+
+def why_not_for(x: Tensor, num_experts: int, hidden: int, intermediate: int) -> str | None:
+    """The reasons that need no look at the weights."""
+    if not x.is_cuda:
+        return f"the kernels need tensors on a CUDA device, and x is on {x.device}"
+    if x.dtype is not torch.bfloat16 and x.dtype is not torch.float16:
+        return f"the kernels take bfloat16 or float16, and x is {x.dtype}. Convert the model, or use torch.autocast"
+    if hidden % 8 or intermediate % 8 or not hidden or not intermediate:
+        return f"the kernels need widths that are positive multiples of 8, and H={hidden}, I={intermediate}"
+    if not 0 < num_experts <= MAX_EXPERTS:
+        return f"the kernels take 1 to {MAX_EXPERTS} experts, and there are {num_experts}"
     return why_no_library(x.get_device())
 
 
@@ -102,7 +110,7 @@ def experts_again(
 
 
 class Routed(NamedTuple):
-    y: Tensor
+    y: Any  # or from `route`, the experts' ids and their weights, each [T, K]
     logits: Tensor  # [T, E], float32
     chosen_ids: Tensor  # [T, K], int32, the best first, before any slot was dropped; -1 for padding
     counts: Tensor | None  # [2E + 1]: each expert's chosen slots, each one's served slots, and the tokens
@@ -135,8 +143,18 @@ def routed_experts(
     settings = _add_projections(operands, first, second, activation, interleaved, fp8_activations)
     if (results := (ops.run_again if again else ops.run)(operands, settings, router)) is None:
         return None
+    return _routed(results["y"], operands, results)
+
+
+def route(operands: dict[str, Tensor], router: RouterSettings) -> Routed:
+    """The router of `routed_experts` alone, for experts that need a call of their own."""
+    results = ops.run(operands, Settings(*_IDENTITY, False, "", 1.0, "", 1.0), router)
+    return _routed((results["expert_ids"], results["weights"]), operands, results)
+
+
+def _routed(y: Any, operands: dict[str, Tensor], results: dict[str, Tensor]) -> Routed:
     logits = operands["logits"] if "logits" in operands else results["logits"]
-    return Routed(results["y"], logits, results["chosen"], results.get("counts"), results.get("loss"))
+    return Routed(y, logits, results["chosen"], results.get("counts"), results.get("loss"))
 
 
 def _add_projections(

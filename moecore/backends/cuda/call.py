@@ -42,7 +42,8 @@ class Call:
         library = library_for(device)
         self.device, self.sizes = device, sizes
         self.entry = library.backward if backward else library.forward
-        self.struct = call = library.call_type(device=device, is_bfloat16=dtype is torch.bfloat16, keeps=keeps)
+        self.struct = call = library.call_type(device=device, is_bfloat16=dtype is torch.bfloat16)
+        call.keeps, call.is_hopper = keeps and sizes.intermediate > 0, library.family == "sm90"
         _copy_fields(call, sizes, skipped=("rank_",))
         _copy_fields(call, settings, skipped=("layout_", "lora_scale_"))
         _copy_fields(call.router, router, skipped=("top_k", "counts"))
@@ -59,7 +60,7 @@ class Call:
         call, router = self.struct, self.struct.router
         self._point(call, x="x", z="z", plan="plan", expert_ids="expert_ids", weights="weights")
         self._point(call, y="d_y" if "d_y" in tensors else "y", dz="d_z" if "d_z" in tensors else "to_z")
-        self._point(call, dx="to_x", dweights="to_weights")
+        self._point(call, dx="to_x", dweights="d_weights" if "d_weights" in tensors else "to_weights")
         self._point(router, weight="router_weight", bias="router_bias", selection_bias="selection_bias", mask="mask")
         self._point(router, logits="logits", chosen="chosen", counts="counts")
         self._point(router, loss="d_loss" if "d_loss" in tensors else "loss", d_logits_in="d_logits")

@@ -59,11 +59,10 @@ def run_again(operands: Tensors, settings: Settings, router: RouterSettings) -> 
 
 def _output_names(operands: Tensors, router: RouterSettings) -> list[str]:
     """The first of a pass's results. The rest are only kept for the backward pass."""
-    if "w_out" not in operands:
-        return ["z", "plan"]
     if not router.top_k:
-        return ["y"]
-    names = ["y", "chosen"] if "logits" in operands else ["y", "logits", "chosen"]
+        return ["y"] if "w_out" in operands else ["z", "plan"]
+    names = ["y"] if "w_out" in operands else ["expert_ids", "weights"]
+    names += ["chosen"] if "logits" in operands else ["logits", "chosen"]
     if router.counts:
         names.append("counts")
     if router.balance_loss or router.z_loss:
@@ -126,7 +125,7 @@ experts_backward = _define("experts_backward", "str wanted", _backward, _new_gra
 
 def _save(ctx: Any, operands: Tensors, results: Tensors, settings: Settings, router: RouterSettings) -> None:
     saved = {name: tensor for name, tensor in (operands | results).items() if name not in _NOT_SAVED}
-    if "w_out" not in operands:
+    if "w_in" in operands and "w_out" not in operands:
         saved["z"] = results["plan"]  # It is not read, and the activation may change it in place.
     ctx.save_for_backward(*saved.values())
     ctx.set_materialize_grads(False)
@@ -143,9 +142,9 @@ def _differentiate(
 ) -> list[Tensor | None]:
     """``nodes`` are those that autograd gives each operand's gradient to, where it may be added in place."""
     operand_names, result_names, saved_names = ctx.names
-    if "plan" not in saved_names:
+    if "plan" not in saved_names and "weights" not in result_names:
         raise RuntimeError("this call to moecore was traced without gradients; trace or export it with them enabled")
-    differentiable = ("y", "logits", "loss") if "y" in result_names else ("z",)
+    differentiable = ("z",) if result_names[0] == "z" else ("y", "weights", "logits", "loss")
     given = zip(result_names, d_results, strict=False)
     tensors = {"d_" + name: gradient for name, gradient in given if gradient is not None and name in differentiable}
     if not tensors:
@@ -155,6 +154,8 @@ def _differentiate(
     if "y" in result_names and "d_y" not in tensors:
         tensors["d_y"] = torch.zeros_like(tensors["x"])
         wanted = [name for name in wanted if name in _ROUTER_INPUTS]
+    if "weights" in result_names and "d_weights" not in tensors:
+        tensors["d_weights"] = torch.zeros_like(tensors["weights"])
 
     settings, router = ctx.settings
     gradients: dict[str, Tensor | None] = {}

@@ -102,14 +102,15 @@ def _describe_forward(operands: Tensors, settings: Settings, router: RouterSetti
         for name in casts
         if name in shapes.FACTORS and operands[name].numel() < math.prod(blanks["cast_" + name].shape)
     ]
-    zeroed = ["cast_" + name for name in padded] + ["z"] * ("w_out" not in operands)
+    zeroed = ["cast_" + name for name in padded] + ["z"] * ("z" in blanks and "w_out" not in operands)
     return _Pass(call, blanks, tuple(zeroed), casts)
 
 
 def _describe_backward(tensors: Tensors, settings: Settings, router: RouterSettings, wanted: tuple[str, ...]) -> _Pass:
     call = _new_call(True, True, tensors, settings, router)
     zeroed = []
-    if "w_in" not in tensors:  # The kernels write z's gradient whether it is wanted or not, but no empty slot's.
+    if "w_out" in tensors and "w_in" not in tensors:
+        # The kernels write z's gradient whether it is wanted or not, but no empty slot's.
         wanted, zeroed = (*wanted, "z"), ["to_z"]
     blanks = {"to_" + name: blank for name, blank in shapes.gradients_of(tensors, wanted).items()}
     for projection, side in (call.struct.first, "_in"), (call.struct.second, "_out"):

@@ -1,8 +1,8 @@
 """What describes a pass, and the shapes of what it makes. All of it works on torch.compile's fake tensors too.
 
 Tensors travel by name, and what is absent has none. A name that ends in ``_in`` or ``_out`` belongs to that projection.
-With ``w_in`` alone a pass ends in ``z``, and with ``w_out`` alone it starts from there. A ``cast_`` is an operand in
-x's type, and a ``d_`` the gradient of a result.
+With ``w_in`` alone a pass ends in ``z``, with ``w_out`` alone it starts from there, and with neither it only routes. A
+``cast_`` is an operand in x's type, and a ``d_`` the gradient of a result.
 """
 
 from __future__ import annotations
@@ -97,6 +97,10 @@ def like(tensors: Tensors) -> Tensor:
 
 def sizes_of(tensors: Tensors, settings: Settings, router: RouterSettings) -> Sizes:
     rank_in = rank_out = None
+    if router.top_k and "w_in" not in tensors:
+        tokens, hidden = tensors["x"].shape
+        experts = tensors["logits"].shape[1] if "logits" in tensors else tensors["router_weight"].shape[0]
+        return Sizes(tokens, router.top_k, hidden, 0, experts, 0, None, None)
     if "w_out" in tensors:
         experts, hidden, _ = tensors["w_out"].shape
         rank_out = _padded(tensors["lora_a_out"].shape[1]) if "lora_a_out" in tensors else 0
@@ -123,6 +127,9 @@ def results_of(operands: Tensors, settings: Settings, router: RouterSettings, ke
     results = {}
     if sizes.rank_out is not None:
         results["y"] = Blank((sizes.tokens, sizes.hidden), dtype)
+    elif router.top_k:
+        results["expert_ids"] = Blank((sizes.tokens, sizes.top_k), torch.int32)
+        results["weights"] = Blank((sizes.tokens, sizes.top_k), torch.float32)
     if router.top_k:
         if "logits" not in operands:
             results["logits"] = Blank((sizes.tokens, sizes.experts), torch.float32)

@@ -80,6 +80,20 @@ def test_equals_the_portable_layer_and_repeats_bit_for_bit(name, count, masked):
     assert fused.run(layer.router, layer.experts, layer.shared, x, mask, False) is not None
 
 
+@pytest.mark.parametrize(("count", "masked"), [(0, False), (45, True), (1500, False)])
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_router_alone_equals_the_portable_one(name, count, masked, monkeypatch):
+    layer, x = layer_and_tokens(name, count)
+    mask = torch.rand(count, device="cuda") < 0.8 if masked else None
+    wide = in_float32(layer)
+    expected = step(wide, x.float(), mask)
+    layer.experts.register_forward_hook(lambda *_: None)
+    monkeypatch.delattr(type(layer.router), "forward")
+    found = poisoned(step, layer, x, mask)
+    assert_near(found, expected, 0.012) if count else assert_same(found["router.weight"], 0 * layer.router.weight)
+    assert_same(moecore.expert_load(layer), moecore.expert_load(wide))
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_breaks_ties_as_the_portable_router_does(name):
     layer, x = layer_and_tokens(name, 700, coarseness=4)
@@ -105,8 +119,11 @@ def test_float32_parameters_under_autocast(name):
         assert_near(poisoned(step, layer.float(), x.float()), expected)
 
 
-def test_the_loss_alone_reaches_only_the_router():
+@pytest.mark.parametrize("routes_alone", [False, True])
+def test_the_loss_alone_reaches_only_the_router(routes_alone):
     layer, x = layer_and_tokens("olmoe", 300)
+    if routes_alone:
+        layer.experts.register_forward_hook(lambda *_: None)
     wide = in_float32(layer)
     for each, tokens in (layer, x), (wide, x.float()):
         each(tokens, return_loss=True)[1].backward()

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import moecore
 from moecore import reference
 from tests.moecore.backends.cuda import cases
-from tests.moecore.backends.cuda.cases import CLAMPED, DECODE, LARGE, Case, Variant, assert_same, poisoned
+from tests.moecore.backends.cuda.cases import CLAMPED, DECODE, LARGE, LONG, Case, Variant, assert_same, poisoned
 from tests.moecore.weights.cases import CHECKPOINTS, FORMATS
 
 pytestmark = pytest.mark.gpu
@@ -27,13 +27,13 @@ def assert_right_and_repeatable(variant, **options):
 
 
 @pytest.mark.parametrize("dtype", cases.HALF_TYPES, ids=str)
-@pytest.mark.parametrize("sizes", [ONE_TOKEN, DECODE, LARGE], ids=str)
+@pytest.mark.parametrize("sizes", [ONE_TOKEN, DECODE, LARGE, LONG], ids=str)
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_every_checkpoint(kind, sizes, dtype):
     assert_right_and_repeatable(Variant(Case(*sizes, dtype=dtype), (kind, kind)))
 
 
-@pytest.mark.parametrize("sizes", [DECODE, LARGE], ids=str)
+@pytest.mark.parametrize("sizes", [DECODE, LARGE, LONG], ids=str)
 @pytest.mark.parametrize(
     ("kinds", "options"),
     [
@@ -48,7 +48,7 @@ def test_biases_activations_and_mixed_formats(kinds, options, sizes):
     assert_right_and_repeatable(Variant(Case(*sizes, biased=True, routing="holes", **options), kinds))
 
 
-@pytest.mark.parametrize("tokens", [8, 2048])
+@pytest.mark.parametrize("tokens", [8, 512, 4096])
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_output_is_within_four_thousandths(format, tokens):
     inputs = Case(tokens, 1024, 512, 16, 4).inputs()
@@ -66,7 +66,7 @@ def test_scales_far_from_one(format, size):
     assert reference.relative_errors(cases.on_kernels(**inputs | {"w_out": packed}), expected)[0] <= 0.004
 
 
-@pytest.mark.parametrize("sizes", [DECODE, LARGE], ids=str)
+@pytest.mark.parametrize("sizes", [DECODE, LARGE, LONG], ids=str)
 def test_nan_in_one_token_reaches_no_other(sizes):
     variant = Variant(Case(*sizes), ("int4", "fp8"), (8, 8))
     clean = variant.results()
@@ -104,7 +104,7 @@ def test_fp8_activations_round_as_the_portable_path_does(kind, case):
     assert torch.equal(variant.on_kernels(**variant.inputs, fp8_activations=True), found)
 
 
-@pytest.mark.parametrize("sizes", [ONE_TOKEN, DECODE, LARGE, (900, 72, 8, 3, 2)], ids=str)
+@pytest.mark.parametrize("sizes", [ONE_TOKEN, DECODE, LARGE, LONG, (900, 72, 8, 3, 2)], ids=str)
 @pytest.mark.parametrize(
     ("kind", "ranks", "options"),
     [
@@ -122,7 +122,7 @@ def test_adapters(kind, ranks, options, sizes):
     assert_right_and_repeatable(Variant(Case(*sizes, **options), (kind, kind), ranks))
 
 
-@pytest.mark.parametrize("sizes", [DECODE, LARGE], ids=str)
+@pytest.mark.parametrize("sizes", [DECODE, LARGE, LONG], ids=str)
 @pytest.mark.parametrize("kinds", [(None, None), ("int4", None), (None, "fp8")], ids=str)
 def test_any_activation_between_adapted_projections(kinds, sizes):
     variant = Variant(Case(*sizes, dtype=torch.float16, routing="holes"), kinds, (4, 24))
@@ -143,7 +143,7 @@ def test_no_slots_give_zeros(case):
     assert not any(value.any() for value in poisoned(Variant(case, ("nf4", None), (8, 8)).results).values())
 
 
-@pytest.mark.parametrize("sizes", [DECODE, LARGE], ids=str)
+@pytest.mark.parametrize("sizes", [DECODE, LARGE, LONG], ids=str)
 def test_compiled_and_captured(sizes):
     torch._dynamo.reset()
     variant = Variant(Case(*sizes), ("nvfp4", "int4"), (16, 3))

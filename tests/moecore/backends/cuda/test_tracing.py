@@ -11,7 +11,8 @@ from moecore.backends import cuda
 
 @pytest.fixture(autouse=True)
 def kernels_serve(monkeypatch):
-    monkeypatch.setattr(cuda, "why_not", lambda *_: None)
+    for name in "why_not", "why_not_for":
+        monkeypatch.setattr(cuda, name, lambda *_: None)
 
 
 def operators(function, x):
@@ -45,11 +46,16 @@ def test_experts(format, activation):
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("options", [{}, {"shared_experts": 2, "bias_update_rate": 0.1}, {"capacity_factor": 1.25}])
-def test_the_whole_layer(options, training):
+@pytest.mark.parametrize("routes_alone", [False, True])
+def test_the_whole_layer(options, training, routes_alone):
     layer = moecore.MoE(64, 32, 4, 2, dtype=torch.bfloat16, **options).train(training)
 
     def run(x):
-        whole = fused.run(layer.router, layer.experts, layer.shared, x, None, True)
+        if routes_alone:
+            whole = fused.route(layer.router, layer.experts, 32, x, None, True)
+            whole = whole._replace(y=whole.y[1])
+        else:
+            whole = fused.run(layer.router, layer.experts, layer.shared, x, None, True)
         return whole.y, None if whole.loss is None else whole.loss()
 
     with torch.set_grad_enabled(training):
