@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import moecore
+from moecore.parallel.exchange import as_message
 
 AIMS = {"dispatch": (0.15, 0.12), "peer": (0.10, 0.08)}  # the most to add to the forward pass, and to both
 TINY = shapes.Shape(256, 32, 16, 8, 2)
@@ -44,12 +45,11 @@ def steps_of_dispatch(layer: moecore.MoE, x: Tensor) -> dict[str, timing.Work]:
     """The forward pass's own steps. The backward pass repeats all but the first, in the other direction."""
     transport, x = layer.experts.sharding.dispatcher.transport, x.detach()
     plan = partial(transport.plan, torch.ones(1, len(x), dtype=torch.bool, device=x.device), 1, 1, (0,) * 9)
-    (route,), _ = plan()
-    slots, copied = torch.rand(len(x), 2 * layer.top_k, device=x.device), torch.empty_like(x)
+    (route,), _ = plan()()
+    message, copied = as_message(x, torch.rand(len(x), 2 * layer.top_k, device=x.device)), torch.empty_like(x)
     return {
-        "plan, exchange counts, wait for them": plan,
-        "gather tokens and send them": lambda: route.dispatch(x)(),
-        "gather ids and weights and send them": lambda: route.dispatch(slots)(),
+        "plan, exchange counts, wait for them": lambda: plan()(),
+        "gather tokens and send them": lambda: route.dispatch(message)(),
         "send answers back and combine them": lambda: route.combine(x)(),
         "for scale: an all-to-all of x": lambda: dist.all_to_all_single(copied, x),
         "for scale: a copy of x": lambda: copied.copy_(x),

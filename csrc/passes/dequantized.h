@@ -13,8 +13,8 @@ class Dequantizer {
  public:
   // Of the scratch's two halves, for a matrix of rows by columns. Zero where decoding in the product's loop is better.
   static int64_t half_elements(Format format, int experts, int slots, int rows, int columns) {
-    const int64_t kMostElements = int64_t(dev("HALF", 256)) << 19;
-    const int fewest_rows = dev("ROWS", format == Format::kNf4 ? 256 : 448);  // that format is the slowest to decode
+    constexpr int64_t kMostElements = 128 << 20;
+    const int fewest_rows = format == Format::kNf4 ? 416 : 832;  // that format is the slowest to decode
     const int64_t matrix = matrix_elements(rows, columns);
     if (format == Format::kPlain || slots < int64_t(fewest_rows) * experts) return 0;
     return std::min<int64_t>(experts, kMostElements / matrix) * matrix;
@@ -30,8 +30,8 @@ class Dequantizer {
     // Nothing hides the first batch's decoding, so the batches start small.
     const int most = int(half_elements_ / matrix);
     int tile_columns = 0;
-    for (int first = 0, count = std::clamp(ceil_div(most, dev("FIRST", 4)), 1, experts), next; count > 0; first += count, count = next) {
-      next = std::min({dev("GROW", 2) * count, most, experts - first - count});
+    for (int first = 0, count = std::clamp(ceil_div(most, 4), 1, experts), next; count > 0; first += count, count = next) {
+      next = std::min({2 * count, most, experts - first - count});
       Element* half = scratch_ + batches_++ % 2 * half_elements_;
       run(launcher_,
           Dequantize{problem.packing, problem.b.parts[0], first, count, rows, columns, half, problem.work_counter});
@@ -42,7 +42,7 @@ class Dequantizer {
       if (batch.bias) batch.bias += int64_t(first) * problem.b_width();
       batch.adapter.b.data += first * batch.adapter.b.expert_stride;
       // A multiprocessor decodes a weight in the time that it multiplies it by so many rows.
-      const double kRowsPerDecoding = dev("COST", 100);
+      constexpr double kRowsPerDecoding = 100;
       const double decoding = kRowsPerDecoding * next, product = double(problem.plan.slots) / experts * count;
       batch.spared_share = float(decoding / (decoding + product));
       tile_columns = plain(launcher_, batch);

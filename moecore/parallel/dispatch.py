@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from moecore.parallel.agreement import Identity, compare
 from moecore.parallel.constants import constant
-from moecore.parallel.exchange import combine, dispatch
+from moecore.parallel.exchange import as_message, combine, dispatch
 from moecore.parallel.transports import Note, Transport
 from moecore.precision import accumulation_dtype
 
@@ -80,27 +80,30 @@ class Dispatcher:
         needs = [int(enabled and wanted) for wanted in (x.requires_grad, weights.requires_grad, trains, True)]
         note = (*needs, top_k, _DTYPES.index(x.dtype), *layer.note())
 
-        # One message, in which the ids stay exact. They count from 1, so that a row of zeros has only empty slots.
-        wide = accumulation_dtype(x.dtype)
-        slots = torch.cat((expert_ids + 1, weights.to(wide)), dim=1)
         blocks_W11 = constant(self.blocks, x.device).view(-1, 1, 1)
         goes_WT = (expert_ids // self.block_size == blocks_W11).any(2)  # An empty slot's id is in no rank's block.
-        routes, notes = self.transport.plan(goes_WT, top_k * self._ranks_per_block, chunks, note)
+        planned = self.transport.plan(goes_WT, top_k * self._ranks_per_block, chunks, note)
+        # The ids stay exact in this type. They count from 1, so that a row of zeros has only empty slots.
+        slots = torch.cat((expert_ids + 1, weights.to(accumulation_dtype(x.dtype))), dim=1)
+        # From the host's wait until the experts start, the device idles. One message makes that short.
+        message = as_message(x, slots) if self.transport.waits_for_host else None
+        routes, notes = planned()
         if any(theirs != note for theirs in notes):
             x, slots = _with_gradients_for(self._agreed(notes, layer), x, slots)
 
-        sizes = [route.num_tokens for route in routes]
-        parts = zip(routes, _split(x, sizes), _split(slots, sizes), strict=True)
-        arrivals = [(dispatch(route, x_part), dispatch(route, slots_part)) for route, x_part, slots_part in parts]
+        sizes, overlaps = [route.num_tokens for route in routes], len(routes) > 1 or meanwhile is not None
+        parts = zip(routes, _split(x, sizes), _split(slots, sizes), _split(message, sizes), strict=True)
+        arrivals = [dispatch(*part, overlaps) for part in parts]
+        del message, parts
         if meanwhile is not None:
             meanwhile()
         answers = []
         for route in routes:
-            their_x, their_slots = arrivals.pop(0)
-            ids, their_weights = their_slots().split_with_sizes((top_k, top_k), 1)
-            local_ids = ids.int() - (self._first_expert + 1)
-            answers.append(combine(route, experts(their_x(), local_ids, their_weights.contiguous())))
-        return answers[0]() if len(answers) == 1 else torch.cat([answer() for answer in answers])
+            their_x, their_slots = arrivals.pop(0)()
+            ids, their_weights = their_slots.split_with_sizes((top_k, top_k), 1)
+            y = experts(their_x, ids.int().sub_(self._first_expert + 1), their_weights.contiguous())
+            answers.append(combine(route, y, overlaps))
+        return answers[0]()[0] if len(answers) == 1 else torch.cat([answer()[0] for answer in answers])
 
     def _agreed(self, notes: Sequence[Note], layer: Identity) -> list[_Call]:
         group, length = self.transport.group, len(_Call._fields)
@@ -120,5 +123,5 @@ def _with_gradients_for(calls: Sequence[_Call], x: Tensor, slots: Tensor) -> tup
     return x, slots
 
 
-def _split(rows: Tensor, sizes: list[int]) -> Sequence[Tensor]:
-    return rows.split(sizes) if len(sizes) > 1 else (rows,)  # The gradient of a split is a copy.
+def _split(rows: Tensor | None, sizes: list[int]) -> Sequence[Any]:
+    return [rows] * len(sizes) if rows is None or len(sizes) == 1 else rows.split(sizes)  # Its gradient is a copy.

@@ -30,12 +30,15 @@ class Route(Protocol):
         ...
 
 
+Planned = Callable[[], tuple[Sequence[Route], Sequence[Note]]]  # Waits for the routes and the notes.
+
+
 class Transport(Protocol):
     group: dist.ProcessGroup
-    waits_for_host: bool  # If not, torch.compile may trace it.
+    waits_for_host: bool  # If so, it must dispatch rows bit for bit. If not, torch.compile may trace it.
 
-    def plan(self, goes_WT: Tensor, most: int, chunks: int, note: Note) -> tuple[Sequence[Route], Sequence[Note]]:
-        """Routes for consecutive runs of the tokens, and every rank's ``note``.
+    def plan(self, goes_WT: Tensor, most: int, chunks: int, note: Note) -> Planned:
+        """Start to work out routes for consecutive runs of the tokens, and to fetch every rank's ``note``.
 
         A transport that cannot read the others' notes fails on the device if they differ, and returns its own.
 

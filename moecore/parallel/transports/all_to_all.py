@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moecore.parallel.constants import constant
-from moecore.parallel.transports import Arrival, Note
+from moecore.parallel.transports import Arrival, Note, Planned
 
 MAX_CHUNKS = 8
 
@@ -34,11 +34,14 @@ class _Route(NamedTuple):
 
     def dispatch(self, rows: Tensor) -> Arrival:
         rows, coming = rows.contiguous(), sum(self.received)
-        arrived = rows.new_empty((coming + self.kept, rows.shape[1]))
-        incoming, own = arrived.split_with_sizes((coming, self.kept))
+        padding = _padding(coming + self.kept)
+        arrived = rows.new_empty((coming + self.kept + padding, rows.shape[1]))
+        incoming, own, unused = arrived.split_with_sizes((coming, self.kept, padding))
         outgoing = rows.index_select(0, self.leaving)
         work = dist.all_to_all_single(incoming, outgoing, self.received, self.sent, self.group, async_op=True)
         torch.index_select(rows, 0, self.staying, out=own)
+        if padding:
+            unused.zero_()
 
         def arrive() -> Tensor:
             work.wait()
@@ -52,7 +55,7 @@ class _Route(NamedTuple):
         answers[0].zero_()
         incoming = answers[1 : 1 + coming]
         work = dist.all_to_all_single(incoming, rows[:going], self.sent, self.received, self.group, async_op=True)
-        answers[1 + coming :] = rows[going:]
+        answers[1 + coming :] = rows[going : going + self.kept]
 
         def arrive() -> Tensor:
             work.wait()
@@ -62,6 +65,11 @@ class _Route(NamedTuple):
             return F.embedding_bag(self.places, answers, mode="sum")
 
         return arrive
+
+
+def _padding(rows: int) -> int:
+    """Up to 3% more rows, so that their number recurs from call to call, and the experts' call is worked out already."""
+    return -rows % (1 << max(0, rows.bit_length() - 6))
 
 
 def _start_reading(table: Tensor) -> Arrival:
@@ -83,26 +91,31 @@ class AllToAll:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
 
-    def plan(self, goes_WT: Tensor, most: int, chunks: int, note: Note) -> tuple[list[_Route], list[Note]]:
-        size, rank = self.group.size(), self.group.rank()
-        parts = list(goes_WT.tensor_split(chunks, dim=1))
+    def plan(self, goes_WT: Tensor, most: int, chunks: int, note: Note) -> Planned:
+        size, parts = self.group.size(), goes_WT.tensor_split(chunks, dim=1)
         rest = constant((0,) * (MAX_CHUNKS - chunks) + (chunks, *note), goes_WT.device)
         table = rest.new_empty((2, size, chunks + len(rest)))
         torch.cat([*(part.sum(1, keepdim=True) for part in parts), rest.expand(size, -1)], dim=1, out=table[0])
         dist.all_to_all_single(table[1], table[0], group=self.group)
         on_host = _start_reading(table)
         places = [self._places(part, most) for part in parts]  # The device does this while the host reads and replies.
-        sent, received = on_host().tolist()
 
-        if more := max(row[MAX_CHUNKS] for row in received) - chunks:
-            places += [self._places(goes_WT[:, :0], most)] * more
-        routes = []
+        def planned() -> tuple[list[_Route], list[Note]]:
+            sent, received = on_host().tolist()
+            if more := max(row[MAX_CHUNKS] for row in received) - chunks:
+                places.extend([self._places(goes_WT[:, :0], most)] * more)
+            return self._routes(places, sent, received), [tuple(row[MAX_CHUNKS + 1 :]) for row in received]
+
+        return planned
+
+    def _routes(self, places: list[Sequence[Tensor]], sent: list[list[int]], received: list[list[int]]) -> list[_Route]:
+        rank, routes = self.group.rank(), []
         for chunk, (tokens, places_TM) in enumerate(places):
             going, coming = [row[chunk] for row in sent], [row[chunk] for row in received]
             kept, going[rank], coming[rank] = going[rank], 0, 0
             leaving, staying = tokens[1 : 1 + sum(going) + kept].split_with_sizes((sum(going), kept))
             routes.append(_Route(self.group, leaving, staying, places_TM, going, coming, kept))
-        return routes, [tuple(row[MAX_CHUNKS + 1 :]) for row in received]
+        return routes
 
     def _places(self, goes_WT: Tensor, most: int) -> Sequence[Tensor]:
         (size, num_tokens), rank = goes_WT.shape, self.group.rank()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from moecore.parallel.transports import Arrival, Note
+from moecore.parallel.transports import Arrival, Note, Planned
 from moecore.parallel.transports.symmetric import SymmetricBuffer
 
 # An operator names a buffer by its place here. None is ever freed, since a captured graph may still use it.
@@ -71,7 +71,7 @@ class Peer:
             _buffers.append((group, SymmetricBuffer(group, size, device_type)))
         self._buffer = fitting[0] if fitting else len(_buffers) - 1
 
-    def plan(self, goes_WT: Tensor, most: int, chunks: int, note: Note) -> tuple[list[_Route], list[Note]]:
+    def plan(self, goes_WT: Tensor, most: int, chunks: int, note: Note) -> Planned:
         if goes_WT.shape[1] > self.max_tokens:
             raise ValueError(
                 f"this rank has {goes_WT.shape[1]} tokens, and transport='peer' has room for {self.max_tokens}. "
@@ -80,4 +80,4 @@ class Peer:
         going_WT, tags = goes_WT.float(), [*note, self.max_tokens]
         going_W1M = F.pad(going_WT, (0, self.max_tokens - going_WT.shape[1])).unsqueeze(1)
         coming_WM = _exchange(going_W1M, None, self._buffer, False, tags).squeeze(1)
-        return [_Route(going_WT, coming_WM, self._buffer, tags)], [note]
+        return lambda: ([_Route(going_WT, coming_WM, self._buffer, tags)], [note])

@@ -234,7 +234,7 @@ def order_of_work():
 
     def noting(output, rows, *rest, **options):
         work = real(output, rows, *rest, **options)
-        if not rest or rows.shape[1] != H:
+        if not rest or rows.shape[1] < H:
             return work
         events.append("send")
         return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
