@@ -109,6 +109,7 @@ class MathWarp : StageReader {
       free_stage(turn_ - 2);
     }
     if (staggered && warpgroup_ == 0) asm volatile("bar.arrive %0, 256;" ::"n"(kLeadBarrier) : "memory");
+    if constexpr (Job::kWeightGradient) job_.prefetch_earlier(tile);
     while (epilogue_.is_busy()) epilogue_.advance();
     wait_for_products<0>();
     free_stage(turn_ - 1);

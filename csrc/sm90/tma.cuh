@@ -58,11 +58,6 @@ __device__ inline void fetch_box(uint32_t target, const CUtensorMap& map, Coordi
       : "memory");
 }
 
-__device__ inline void prefetch_box(const CUtensorMap& map, Coordinates at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),
-               "r"(at.z));
-}
-
 // To the same place, and the same barrier, in both blocks of the cluster.
 __device__ inline void multicast_box(uint32_t target, const CUtensorMap& map, Coordinates at, Barrier& landed) {
   asm volatile(

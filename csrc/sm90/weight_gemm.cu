@@ -8,8 +8,7 @@ struct WeightJob {
   static constexpr bool kWeightGradient = true, kGathers = true, kBKMajor = false;
   using SummedRows = ClippedRows<kDepth>;
 
-  CUtensorMap b_maps[1], earlier_map;
-  int prefetches = 0;
+  CUtensorMap b_maps[1];
   WeightGemm problem;
   Schedule schedule;
   TokenRows gathered;
@@ -22,14 +21,21 @@ struct WeightJob {
                  0,           gemm.left.width,   band_bytes(launcher),
                  gemm.shares, combine.clusters},
         gathered{gemm.left.data, gemm.left.stride, gemm.left.width},
-        side(combine) {
-    const Gradient& out = gemm.out.parts[0];
+        side(combine) {}
+
+  // A sum into memory that has to wait for the earlier value holds up the copies behind it. So at a tile's last step
+  // each multiplying thread asks for 128 of its values. Any sooner gains nothing.
+  __device__ void prefetch_earlier(const Tile& tile) const {
+    const Gradient& out = problem.out.of(tile.expert);
     if (!out.adds || out.is_float32) return;
-    prefetches = dev("PRE", 0);
-    const int m = gemm.left.width, n = gemm.right.width;
-    earlier_map = make_map(launcher, static_cast<Element*>(out.data),
-                           {gemm.transposed ? m : n, gemm.transposed ? n : m, gemm.out.count(0, gemm.plan.experts)},
-                           {out.stride, out.expert_stride}, kTileRows);
+    const int thread = threadIdx.x - 32 * kFirstMathWarp, first_column = tile.column_tile * kTileColumns;
+    const bool transposed = problem.transposed;
+    const int line = transposed ? first_column + thread : tile.first_row + thread / 2;
+    const int first = transposed ? tile.first_row : first_column + thread % 2 * kTileRows;
+    const int count = min(kTileRows, (transposed ? problem.left : problem.right).width - first);
+    if (line >= (transposed ? problem.right : problem.left).width || count <= 0) return;
+    const Element* matrix = static_cast<Element*>(out.data) + problem.out.index_of(tile.expert) * out.expert_stride;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(matrix + line * out.stride + first), "r"(2 * count));
   }
 
   __device__ bool is_narrow(const Tile& tile) const {
@@ -43,13 +49,6 @@ struct WeightJob {
       return SummedRows::box(tile.column_tile * kTileColumns + box * kPanel, tile.first_summed + step * kDepth,
                              tile.summed_rows - step * kDepth);
     });
-    if (prefetches && step == (prefetches == 1 ? max(0, tile.steps - 4) : tile.steps - 1)) {
-      const int column = tile.column_tile * kTileColumns;
-      for (int box = 0; box < 4; ++box) {
-        prefetch_box(earlier_map, problem.transposed ? Coordinates{tile.first_row + box % 2 * kPanel, column + box / 2 * kTileRows, tile.expert}
-                                                     : Coordinates{column + box * kPanel, tile.first_row, tile.expert});
-      }
-    }
   }
 };
 
