@@ -6,15 +6,9 @@
 #include <atomic>
 #include <climits>
 #include <cstdint>
-#include <cstdlib>  // DEV
-#include <string>  // DEV
 
 namespace moecore {
 
-inline int dev(const char* name, int otherwise) {  // DEV
-  const char* value = getenv((std::string("MOECORE_DEV_") + name).c_str());  // DEV
-  return value ? atoi(value) : otherwise;  // DEV
-}  // DEV
 struct Bfloat16 {};
 struct Float16 {};
 
@@ -42,11 +36,7 @@ class Launcher {
 
   template <class Body>
   void with_element_type(Body body) const {
-#ifdef DEV_BF16  // DEV
-    body(Bfloat16{});  // DEV
-#else  // DEV
     is_bfloat16_ ? body(Bfloat16{}) : body(Float16{});
-#endif  // DEV
   }
 
   void clear(void* memory, size_t bytes) {

@@ -235,7 +235,7 @@ void run(Launcher& launcher, const SumOfShares& problem);
 // A weight gradient also runs the combine `beside`, which is unweighted and may have no tokens.
 namespace sm80 {
 constexpr int kTileRows = 128;
-constexpr int kDecodeTileRows = 32, kDecodeTileColumns = 64;
+constexpr int kDecodeTileRows = 32, kDecodeTileColumns = 64, kShortTileRows = 8;
 int run(Launcher& launcher, const RowGemm& problem);
 int run_decode(Launcher& launcher, const RowGemm& problem);
 int run_thin(Launcher& launcher, const RowGemm& problem);

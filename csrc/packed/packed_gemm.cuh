@@ -6,7 +6,7 @@
 
 namespace moecore::packed {
 
-// Leaves the product of a tile of at most kRows rows in shared memory.
+// Leaves the product of a tile of at most kRows rows in shared memory. A short tile has no room for an adapter.
 template <Role kRole, class T, class S, int kRows, class Engine>
 __device__ __forceinline__ void multiply(unsigned char* shared, const RowGemm& problem, const sm80::EarlyTile& early,
                                          sm80::TilePlace place) {
@@ -32,12 +32,14 @@ __device__ __forceinline__ void multiply(unsigned char* shared, const RowGemm& p
       });
 #pragma unroll
   for (int i = 0; i < kRows; ++i) engine.sums[i % 2][i / 2] *= shortfalls[i % 2 * 2 + i / 4 % 2];
-  if (const Adapter& adapter = problem.adapter; adapter.rank > 0) {
-    accumulate<kRole, S, kRows>(engine, formats::Plain{}, ring, problem, adapter.b, adapter.rank, expert, place.across,
-                                [&] {
-                                  return sm80::rows_operand<S, kRows>(adapter.rows, adapter.rank, adapter.rank,
-                                                                      problem.plan.tiles[place.down], nullptr);
-                                });
+  if constexpr (kRows > sm80::kShortTileRows) {
+    if (const Adapter& adapter = problem.adapter; adapter.rank > 0) {
+      accumulate<kRole, S, kRows>(engine, formats::Plain{}, ring, problem, adapter.b, adapter.rank, expert,
+                                  place.across, [&] {
+                                    return sm80::rows_operand<S, kRows>(adapter.rows, adapter.rank, adapter.rank,
+                                                                        problem.plan.tiles[place.down], nullptr);
+                                  });
+    }
   }
 
   float* corner = reinterpret_cast<float*>(shared) + lane_index() % 4 * 2 * S::kResultStride + column;

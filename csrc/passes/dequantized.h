@@ -30,7 +30,8 @@ class Dequantizer {
     // Nothing hides the first batch's decoding, so the batches start small.
     const int most = int(half_elements_ / matrix);
     int tile_columns = 0;
-    for (int first = 0, count = std::clamp(ceil_div(most, 4), 1, experts), next; count > 0; first += count, count = next) {
+    for (int first = 0, count = std::clamp(ceil_div(most, 4), 1, experts), next; count > 0;
+         first += count, count = next) {
       next = std::min({2 * count, most, experts - first - count});
       Element* half = scratch_ + batches_++ % 2 * half_elements_;
       run(launcher_,

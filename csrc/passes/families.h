@@ -1,6 +1,7 @@
 // The families of kernels, and the rule that chooses one from the shape and the GPU.
 #pragma once
 
+#include "api.h"
 #include "common/problem.h"
 
 #ifndef MOECORE_SM90
@@ -37,7 +38,6 @@ inline constexpr Gpu kHopper{
 
 inline const Gpu& gpu_of(Launcher& launcher) {
 #if MOECORE_SM90
-  if (dev("SM80", 0)) return kAnyGpu;  // DEV
   if (launcher.attribute(cudaDevAttrComputeCapabilityMajor) == 9) return kHopper;
 #endif
   return kAnyGpu;
@@ -48,6 +48,13 @@ inline const Family& family_for(Launcher& launcher, int experts, int slots) {
   constexpr int kDecodeRowsPerExpert = 24;
   const Gpu& gpu = gpu_of(launcher);
   return slots <= kDecodeRowsPerExpert * experts ? gpu.decode : gpu.large;
+}
+
+// Decoding quantised weights is bound by how many blocks run at once, and those of short tiles are small.
+inline bool takes_short_tiles(const MoecoreCall& call, int experts, int slots) {
+  constexpr int kMostRowsPerExpert = 5;
+  const auto is_packed = [](const MoecoreProjection& each) { return each.format && !each.rank; };
+  return is_packed(call.first) && is_packed(call.second) && slots <= kMostRowsPerExpert * experts;
 }
 
 }  // namespace moecore

@@ -58,7 +58,9 @@ class Pass {
     const auto is_plain = [](const MoecoreProjection& each) { return each.runs && !each.format && !each.rank; };
     const bool lists_tiles = family_.lists_tiles || !is_plain(call.first) || !is_plain(call.second);
     Arena arena(call.keeps ? call.plan : unkept_plan, sizeof(int));
-    plan_ = lay_out_plan(arena, sizes_.experts, sizes_.slots, lists_tiles ? family_.tile_rows : 0);
+    const int tile_rows =
+        takes_short_tiles(call, sizes_.experts, sizes_.slots) ? sm80::kShortTileRows : family_.tile_rows;
+    plan_ = lay_out_plan(arena, sizes_.experts, sizes_.slots, lists_tiles ? tile_rows : 0);
     if ((call.keeps && arena.used() > call.plan_size * int64_t(sizeof(int))) || call.experts > kMaxExperts) {
       launcher.check(cudaErrorInvalidValue, "laying out the plan");
     }

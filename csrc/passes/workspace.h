@@ -159,7 +159,7 @@ struct ForwardWorkspace {
       fp8_x = fp8_rows(sizes.tokens, sizes.hidden);
       fp8_activations = fp8_rows(sizes.slots, sizes.intermediate);
     }
-    if (!call.keeps) unkept_plan = lay_out_plan(arena, sizes.experts, sizes.slots, sm80::kDecodeTileRows);
+    if (!call.keeps) unkept_plan = lay_out_plan(arena, sizes.experts, sizes.slots, sm80::kShortTileRows);
     bytes = arena.used();
   }
 };

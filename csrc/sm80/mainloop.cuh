@@ -33,11 +33,6 @@ template <bool kBothKMajor, class Body>
 auto with_large_shape(Launcher& launcher, Body body) {
   using Wide = Shape<kTileRows, 256, kBothKMajor ? 32 : 64, 2, 4, kBothKMajor ? 6 : 3>;  // sm_80, sm_90 and sm_100
   using Small = Shape<kTileRows, 128, 32, 2, 2, 3>;                                      // sm_86, sm_89 and sm_120
-#ifdef DEV_BF16  // DEV
-  if (dev("SM80", 0) == 2) return body(Shape<kTileRows, 128, 32, 2, 2, 5>{});  // DEV
-  if (dev("SM80", 0) == 3) return body(Shape<kTileRows, 128, 64, 2, 2, 3>{});  // DEV
-  if (dev("SM80", 0) == 4) return body(Small{});  // DEV
-#endif  // DEV
   const bool fits = launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= Wide::kSharedBytes;
   return fits ? body(Wide{}) : body(Small{});
 }

@@ -24,7 +24,7 @@ __device__ inline auto weights_operand(const RowGemm& problem, const Weights& b,
 // The weights do not depend on the kernel before, so where a tile's expert is known they stream while that one runs.
 struct EarlyTile {
   bool is_early;
-  int expert, rows;  // -1 past the last tile
+  int expert, rows;  // -1 past the last tile; at least the tile's
 
   __device__ EarlyTile(const RowGemm& problem, int tile) : is_early(problem.plan_is_settled || problem.few_ids.data) {
     if (!is_early) wait_for_previous_kernel();
@@ -32,12 +32,14 @@ struct EarlyTile {
       expert = problem.plan.tiles[tile].expert, rows = problem.plan.tiles[tile].rows;
       return;
     }
-    // With so few slots an expert has one tile at most, and the tiles come in the experts' order.
-    const int own = problem.few_ids.of_slot(lane_index());
-    expert = -1;
-    for (int i = 0; i <= tile && expert < INT_MAX; ++i)
+    // The tiles come in the experts' order.
+    const int own = problem.few_ids.of_slot(lane_index()), tile_rows = problem.plan.tile_rows;
+    expert = -1, rows = 0;
+    for (int i = 0; i <= tile && expert < INT_MAX; ++i) {
+      if ((rows -= tile_rows) > 0) continue;
       expert = __reduce_min_sync(kWholeWarp, own > expert ? own : INT_MAX);
-    rows = __popc(__ballot_sync(kWholeWarp, own == expert));
+      rows = __popc(__ballot_sync(kWholeWarp, own == expert));
+    }
     if (expert == INT_MAX) expert = -1;
   }
 

@@ -35,7 +35,8 @@ struct WeightJob {
     const int count = min(kTileRows, (transposed ? problem.left : problem.right).width - first);
     if (line >= (transposed ? problem.right : problem.left).width || count <= 0) return;
     const Element* matrix = static_cast<Element*>(out.data) + problem.out.index_of(tile.expert) * out.expert_stride;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(matrix + line * out.stride + first), "r"(2 * count));
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(matrix + line * out.stride + first),
+                 "r"(2 * count));
   }
 
   __device__ bool is_narrow(const Tile& tile) const {

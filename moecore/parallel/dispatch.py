@@ -18,10 +18,10 @@ from moecore.parallel.agreement import Identity, compare
 from moecore.parallel.constants import constant
 from moecore.parallel.exchange import as_message, combine, dispatch
 from moecore.parallel.transports import Note, Transport
+from moecore.parallel.transports.kernels import DTYPES
 from moecore.precision import accumulation_dtype
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # tokens, local ids, weights -> the weighted sum
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class _Call(NamedTuple):
@@ -37,7 +37,7 @@ class _Call(NamedTuple):
     def must_agree(self) -> dict[str, object]:
         return {
             "the experts for each token": self.top_k,
-            "the tokens' dtype": _DTYPES[self.dtype],
+            "the tokens' dtype": DTYPES[self.dtype],
             "torch.is_grad_enabled()": bool(self.gradients_enabled),
             "whether the experts require gradients": bool(self.experts_need_gradient),
         }
@@ -72,13 +72,13 @@ class Dispatcher:
         meanwhile: Callable[[], object] | None = None,
     ) -> Tensor:
         """What all the ranks' ``experts`` together give for this rank's tokens. ``meanwhile`` runs as they travel."""
-        if x.dtype not in _DTYPES:
+        if x.dtype not in DTYPES:
             raise TypeError(f"x must be bfloat16, float16, float32 or float64, but is {x.dtype}")
         if self.onward is not None:
             experts = partial(self.onward, experts, layer=layer, trains=trains)
         top_k, enabled = expert_ids.shape[1], torch.is_grad_enabled()
         needs = [int(enabled and wanted) for wanted in (x.requires_grad, weights.requires_grad, trains, True)]
-        note = (*needs, top_k, _DTYPES.index(x.dtype), *layer.note())
+        note = (*needs, top_k, DTYPES.index(x.dtype), *layer.note())
 
         blocks_W11 = constant(self.blocks, x.device).view(-1, 1, 1)
         goes_WT = (expert_ids // self.block_size == blocks_W11).any(2)  # An empty slot's id is in no rank's block.

@@ -1,7 +1,7 @@
 """Moving rows between ranks, with gradients.
 
-A move that overlaps other work has a start and a finish, each a node of the autograd graph. The backward pass meets them
-in reverse, so whatever was computed while the rows travelled is differentiated while their gradients travel.
+A move that overlaps other work has a start and a finish, each a node of the autograd graph. The backward pass meets
+them in reverse, so whatever was computed while the rows travelled is differentiated while their gradients travel.
 """
 
 from __future__ import annotations

@@ -66,7 +66,7 @@ class Sizes(NamedTuple):
     @property
     def plan_size(self) -> int:
         """Enough int32s for the routing sort's result. The library checks it."""
-        return 3 * self.slots + 4 * (self.slots // 32) + 6 * (self.experts + self.shared_experts) + 1
+        return 3 * self.slots + 4 * (self.slots // 8) + 6 * (self.experts + self.shared_experts) + 1
 
 
 class Blank(NamedTuple):

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moecore.parallel.constants import constant
-from moecore.parallel.transports import Arrival, Note, Planned
+from moecore.parallel.transports import Arrival, Note, Planned, kernels
 
 MAX_CHUNKS = 8
 
@@ -50,25 +50,31 @@ class _Route(NamedTuple):
         return arrive
 
     def combine(self, rows: Tensor) -> Arrival:
-        rows, going, coming = rows.contiguous(), sum(self.received), sum(self.sent)
-        answers = rows.new_empty((1 + coming + self.kept, rows.shape[1]))
-        answers[0].zero_()
-        incoming = answers[1 : 1 + coming]
+        rows, going = rows.contiguous(), sum(self.received)
+        incoming = rows.new_empty((sum(self.sent), rows.shape[1]))
         work = dist.all_to_all_single(incoming, rows[:going], self.sent, self.received, self.group, async_op=True)
-        answers[1 + coming :] = rows[going : going + self.kept]
 
         def arrive() -> Tensor:
             work.wait()
-            if self.places.shape[1] == 1 or not self.num_tokens:
-                return answers.index_select(0, self.places[:, 0])
-            # Unlike index_add, this sums a token's rows in a fixed order, and rounds a half type once.
-            return F.embedding_bag(self.places, answers, mode="sum")
+            return _sum_answers(incoming, rows[going:], self.places)
 
         return arrive
 
 
+def _sum_answers(incoming: Tensor, own: Tensor, places: Tensor) -> Tensor:
+    """Unlike index_add, this sums a token's rows in a fixed order, and rounds a half type once."""
+    out = own.new_empty((places.shape[0], own.shape[1]))
+    if not out.numel():
+        return out
+    if not kernels.serve(own):
+        return F.embedding_bag(places, torch.cat((torch.zeros_like(out[:1]), incoming, own)), mode="sum")
+    pointers = incoming.data_ptr(), own.data_ptr(), places.data_ptr()
+    kernels.launch("moecore_sum_answers", pointers, out, incoming.shape[0], *places.shape)
+    return out
+
+
 def _padding(rows: int) -> int:
-    """Up to 3% more rows, so that their number recurs from call to call, and the experts' call is worked out already."""
+    """Up to 3% more rows, so that their number recurs, and the experts' call has been worked out before."""
     return -rows % (1 << max(0, rows.bit_length() - 6))
 
 

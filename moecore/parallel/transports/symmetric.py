@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import socket
 from typing import Any
 
@@ -11,13 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moecore.backends.cuda.library import library_for, why_no_library
 from moecore.parallel.agreement import WHICH_LAYER
+from moecore.parallel.transports import kernels
 from moecore.precision import accumulation_dtype
 from moecore.torch_private import assert_on_device, symmetric_memory, timeout_of
 
 _HEADER = 128  # bytes, of which the first eight hold the exchange's tag
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class SymmetricBuffer:
@@ -50,20 +47,15 @@ class SymmetricBuffer:
         self._tag.fill_(tag)
         tokens = len(own) if wanted is None else wanted.shape[1]
         out = rows.new_empty((tokens, rows.shape[-1]) if sums else (self.ranks, tokens, rows.shape[-1]))
-        pull = self._pull_on_kernel if rows.is_cuda and not why_no_library(rows.get_device()) else self._pull_in_torch
+        pull = self._pull_on_kernel if kernels.serve(rows) else self._pull_in_torch
         self._handle.barrier(timeout_ms=self._timeout_ms)
         pull(out, own, wanted, offset, tag)
         self._handle.barrier(timeout_ms=self._timeout_ms)  # No rank may stage again while another still reads.
         return out
 
     def _pull_on_kernel(self, out: Tensor, own: Tensor, wanted: Tensor | None, offset: int, tag: int) -> None:
-        stream, mask = torch.cuda.current_stream(out.device).cuda_stream, None if wanted is None else wanted.data_ptr()
-        pointers = stream, self._handle.buffer_ptrs_dev, own.data_ptr(), mask, out.data_ptr()
-        sizes = self.ranks, self.rank, offset, out.shape[-2], out.shape[-1] * out.element_size()
-        with torch.cuda.device(out.device):
-            error = _kernel(out.get_device())(*pointers, *sizes, _DTYPES.index(out.dtype), tag, out.dim() == 2)
-        if error is not None:
-            raise RuntimeError(f"CUDA error in transport='peer', as after a rank has stalled or died: {error.decode()}")
+        pointers = self._handle.buffer_ptrs_dev, own.data_ptr(), None if wanted is None else wanted.data_ptr()
+        kernels.launch("moecore_pull", pointers, out, self.ranks, self.rank, offset, out.shape[-2], tag, out.dim() == 2)
 
     def _pull_in_torch(self, out: Tensor, own: Tensor, wanted: Tensor | None, offset: int, tag: int) -> None:
         """Unlike the kernel, this reads the rows that are not wanted too."""
@@ -76,13 +68,6 @@ class SymmetricBuffer:
         blocks[self.rank, : len(own)] = own[: shape[0]]
         blocks = blocks if wanted is None else blocks.masked_fill(wanted.unsqueeze(2) == 0, 0)
         out.copy_(blocks.sum(0, dtype=accumulation_dtype(out.dtype)) if out.dim() == 2 else blocks)
-
-
-@functools.cache
-def _kernel(device: int) -> Any:
-    function = library_for(device).native.moecore_pull
-    function.argtypes, function.restype = [ctypes.c_void_p] * 5 + [ctypes.c_int64] * 8, ctypes.c_char_p
-    return function
 
 
 def _rendezvous(group: dist.ProcessGroup, size: int, device_type: str) -> tuple[Any, Tensor]:
