@@ -44,7 +44,7 @@ def train(layer: nn.Module, x: Tensor, dy: Tensor) -> None:
 def steps_of_dispatch(layer: moecore.MoE, x: Tensor) -> dict[str, timing.Work]:
     """The forward pass's own steps. The backward pass repeats all but the first, in the other direction."""
     transport, x = layer.experts.sharding.dispatcher.transport, x.detach()
-    plan = partial(transport.plan, torch.ones(1, len(x), dtype=torch.bool, device=x.device), 1, 1, (0,) * 9)
+    plan = partial(transport.plan, torch.ones(1, len(x), dtype=torch.int64, device=x.device), 1, 1, (0,) * 9)
     (route,), _ = plan()()
     message, copied = as_message(x, torch.rand(len(x), 2 * layer.top_k, device=x.device)), torch.empty_like(x)
     return {

@@ -79,6 +79,7 @@ constexpr int kMoecoreAbiVersion = 2;
   F(int64_t, intermediate)                                                 \
   F(int64_t, experts)                                                      \
   F(int64_t, shared_experts) /* which every token visits, with a router */ \
+  F(int64_t, most_rows)      /* no more slots are filled */                \
   F(int64_t, function)                                                     \
   F(int64_t, gated)                                                        \
   F(int64_t, interleaved)                                                  \

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kCombineThreads, 8) combine_kernel(const __gri
       add_scaled(sum, kSharedExponents ? unpack_with_shared_exponent(terms[i]) : unpack<T>(terms[i]), weights[i]);
     }
     if ((first += kBatch) >= problem.top_k && --parts_left > 0)
-      first = 0, part += int64_t(problem.plan.slots) * problem.width;
+      first = 0, part += int64_t(problem.plan.most_rows) * problem.width;
   }
   store_last_time(problem.out + index * kVector, pack<T>(sum));
 }

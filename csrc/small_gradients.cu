@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(kSumThreads)
   const int row = plan.row_of_slot[slot];
   float sum = 0.0f;
   if (row >= 0) {
-    for (int part = lane; part < problem.parts; part += kLanes) sum += problem.dots[int64_t(part) * plan.slots + row];
+    for (int part = lane; part < problem.parts; part += kLanes)
+      sum += problem.dots[int64_t(part) * plan.most_rows + row];
     if constexpr (kLanes > 1) {
       const Element* dy = problem.dy + slot / problem.top_k * problem.dy_stride;
       const Element* bias = problem.bias + int64_t(expert_of_row(plan, row)) * problem.width;

@@ -42,6 +42,7 @@ def experts(
     lora_in: LoRA | None = None,
     lora_out: LoRA | None = None,
     fp8_activations: bool = False,
+    max_filled: int = 0,
 ) -> Tensor:
     """Send each token through its K experts and return the weighted sum, [T, H].
 
@@ -66,12 +67,16 @@ def experts(
         lora_out: the same on ``w_out``.
         fp8_activations: with ``fp8`` weights, allow the activations to be rounded to FP8 too, with a scale for each
             128. Hopper's kernels do so for large batches, where it is faster. The portable path always does.
+        max_filled: if not zero, a promise that no more slots than this are filled. The kernels then need memory only
+            for those. Breaking it is a device-side assertion.
     """
     activation = resolve(activation)
     check_backend(backend)
     if lora_in is None and lora_out is None and _may_repeat(backend, x) and isinstance(activation, Activation):
         projections = Projection(w_in, b_in), Projection(w_out, b_out)
-        y = cuda.experts_again(x, expert_ids, weights, *projections, activation, interleaved, fp8_activations)
+        y = cuda.experts_again(
+            x, expert_ids, weights, *projections, activation, interleaved, fp8_activations, max_filled
+        )
         if y is not None:
             return y
     check_tensors(x, expert_ids, weights, w_in, w_out, b_in, b_out)
@@ -93,9 +98,13 @@ def experts(
     first, second = Projection(w_in, b_in, lora_in), Projection(w_out, b_out, lora_out)
     if fp8_activations:
         check_fp8_activations(first, second)
+    if not isinstance(max_filled, int) or max_filled < 0:
+        raise ValueError(f"max_filled must be a number of slots, or 0 for all of them, not {max_filled!r}")
 
-    chosen = cuda if _takes_kernels(backend, x, first, second) else portable
-    return chosen.experts(x, expert_ids, weights, first, second, activation, interleaved, fp8_activations)
+    arguments = x, expert_ids, weights, first, second, activation, interleaved, fp8_activations
+    if _takes_kernels(backend, x, first, second):
+        return cuda.experts(*arguments, max_filled)
+    return portable.experts(*arguments)
 
 
 def _may_repeat(backend: Backend, x: object) -> bool:

@@ -48,8 +48,9 @@ struct Share {
 
 struct Plan {
   int experts, slots;
-  int* offsets;  // [experts + 1], each expert's first row
-  int* by_size;  // the experts, busiest first
+  int most_rows;  // fewer than the slots, where many of those are known to be empty
+  int* offsets;   // [experts + 1], each expert's first row
+  int* by_size;   // the experts, busiest first
   Row* rows;
   int* row_of_slot;  // -1 for an empty slot
   RowTile* tiles;    // the sm80 kernels' work list, padded with tiles of expert -1

@@ -73,7 +73,7 @@ struct RowGemm {
   const Element* bias;
   Activation activation;
   Element *out, *z, *dz;  // kActivateVjp's out is the weighted activation
-  float* dots;            // kActivateVjp: [column tiles, slots], parts of the routing weights' gradient
+  float* dots;            // kActivateVjp: [column tiles, rows], parts of the routing weights' gradient
   int* work_counter;      // zero at the start
   bool plan_is_settled;   // the kernel before this one did not write the plan
   ExpertIds few_ids;      // where it did, and the slots are no more than a warp has lanes

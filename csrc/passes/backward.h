@@ -113,7 +113,7 @@ class BackwardPass : Pass {
   }
 
   ShareRule share_rule(const Plan& plan) {
-    return {plan.experts, plan.slots, launcher_.attribute(cudaDevAttrMultiProcessorCount)};
+    return {plan.experts, plan.most_rows, launcher_.attribute(cudaDevAttrMultiProcessorCount)};
   }
 
   Summed x() const { return {elements(call_.x), call_.x_stride, sizes_.hidden, true}; }

@@ -12,11 +12,11 @@ namespace moecore {
 class Dequantizer {
  public:
   // Of the scratch's two halves, for a matrix of rows by columns. Zero where decoding in the product's loop is better.
-  static int64_t half_elements(Format format, int experts, int slots, int rows, int columns) {
+  static int64_t half_elements(Format format, int experts, int most_rows, int rows, int columns) {
     constexpr int64_t kMostElements = 128 << 20;
     const int fewest_rows = format == Format::kNf4 ? 416 : 832;  // that format is the slowest to decode
     const int64_t matrix = matrix_elements(rows, columns);
-    if (format == Format::kPlain || slots < int64_t(fewest_rows) * experts) return 0;
+    if (format == Format::kPlain || most_rows < int64_t(fewest_rows) * experts) return 0;
     return std::min<int64_t>(experts, kMostElements / matrix) * matrix;
   }
 
@@ -44,7 +44,7 @@ class Dequantizer {
       batch.adapter.b.data += first * batch.adapter.b.expert_stride;
       // A multiprocessor decodes a weight in the time that it multiplies it by so many rows.
       constexpr double kRowsPerDecoding = 100;
-      const double decoding = kRowsPerDecoding * next, product = double(problem.plan.slots) / experts * count;
+      const double decoding = kRowsPerDecoding * next, product = double(problem.plan.most_rows) / experts * count;
       batch.spared_share = float(decoding / (decoding + product));
       tile_columns = plain(launcher_, batch);
     }

@@ -43,18 +43,18 @@ inline const Gpu& gpu_of(Launcher& launcher) {
   return kAnyGpu;
 }
 
-inline const Family& family_for(Launcher& launcher, int experts, int slots) {
+inline const Family& family_for(Launcher& launcher, int experts, int rows) {
   // Up to here most experts fit one decode tile, and a large tile would be mostly padding.
   constexpr int kDecodeRowsPerExpert = 24;
   const Gpu& gpu = gpu_of(launcher);
-  return slots <= kDecodeRowsPerExpert * experts ? gpu.decode : gpu.large;
+  return rows <= kDecodeRowsPerExpert * experts ? gpu.decode : gpu.large;
 }
 
 // Decoding quantised weights is bound by how many blocks run at once, and those of short tiles are small.
-inline bool takes_short_tiles(const MoecoreCall& call, int experts, int slots) {
+inline bool takes_short_tiles(const MoecoreCall& call, int experts, int rows) {
   constexpr int kMostRowsPerExpert = 5;
   const auto is_packed = [](const MoecoreProjection& each) { return each.format && !each.rank; };
-  return is_packed(call.first) && is_packed(call.second) && slots <= kMostRowsPerExpert * experts;
+  return is_packed(call.first) && is_packed(call.second) && rows <= kMostRowsPerExpert * experts;
 }
 
 }  // namespace moecore

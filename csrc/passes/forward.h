@@ -71,9 +71,10 @@ inline void route(Launcher& launcher, const MoecoreCall& call, const RouterWorks
 inline int64_t tokens_in_chunk(const MoecoreCall& call) {
   constexpr int64_t kBytes = 1000 << 20, kFewestRowsPerExpert = 1024;  // with fewer, ragged tiles would slow it down
   const Sizes sizes(call);
-  if (call.keeps || sizes.slots == 0) return call.tokens;
+  if (call.keeps) return call.tokens;
   const int64_t rows =
       std::max(kBytes / (2 * (sizes.intermediate + sizes.hidden + sizes.rank)), kFewestRowsPerExpert * sizes.experts);
+  if (sizes.rows <= rows) return call.tokens;
   const int64_t chunks = (sizes.slots + rows - 1) / rows;
   return (call.tokens + chunks - 1) / chunks;
 }

@@ -50,7 +50,7 @@ class Pass {
       : launcher_(launcher),
         call_(call),
         sizes_(call),
-        family_(family_for(launcher, sizes_.experts, sizes_.slots)),
+        family_(family_for(launcher, sizes_.experts, sizes_.rows)),
         dequantizer_(launcher, dequantized, dequantized_half(call)),
         backward_(backward),
         work_counters_(work_counters) {
@@ -59,8 +59,8 @@ class Pass {
     const bool lists_tiles = family_.lists_tiles || !is_plain(call.first) || !is_plain(call.second);
     Arena arena(call.keeps ? call.plan : unkept_plan, sizeof(int));
     const int tile_rows =
-        takes_short_tiles(call, sizes_.experts, sizes_.slots) ? sm80::kShortTileRows : family_.tile_rows;
-    plan_ = lay_out_plan(arena, sizes_.experts, sizes_.slots, lists_tiles ? tile_rows : 0);
+        takes_short_tiles(call, sizes_.experts, sizes_.rows) ? sm80::kShortTileRows : family_.tile_rows;
+    plan_ = lay_out_plan(arena, sizes_.experts, sizes_.slots, sizes_.rows, lists_tiles ? tile_rows : 0);
     if ((call.keeps && arena.used() > call.plan_size * int64_t(sizeof(int))) || call.experts > kMaxExperts) {
       launcher.check(cudaErrorInvalidValue, "laying out the plan");
     }

@@ -35,12 +35,13 @@ inline bool only_routes(const MoecoreCall& call) { return !call.first.runs && !c
 
 // The shared experts are further experts, which every token has a further slot for.
 struct Sizes {
-  int tokens, choices, slots, experts, hidden, intermediate, z_width, rank, logit_columns;
+  int tokens, choices, slots, rows, experts, hidden, intermediate, z_width, rank, logit_columns;
 
   explicit Sizes(const MoecoreCall& call)
       : tokens(int(call.tokens)),
         choices(int(call.top_k + call.shared_experts)),
         slots(only_routes(call) ? 0 : tokens * choices),
+        rows(std::min(slots, int(call.most_rows))),
         experts(int(call.experts + call.shared_experts)),
         hidden(int(call.hidden)),
         intermediate(int(call.intermediate)),
@@ -48,13 +49,13 @@ struct Sizes {
         rank(int(std::max(call.first.rank, call.second.rank))),
         logit_columns(call.router.runs ? int(round_up(call.experts, 8)) : 0) {}
 
-  int64_t rows_of(int width) const { return int64_t(slots) * width; }
+  int64_t rows_of(int width) const { return int64_t(rows) * width; }
 
   // Into how many parts the sum of a product that makes rows of `hidden` may be cut. With few and deep tiles, much of
   // the GPU would otherwise idle while the last of them run.
   int depth_parts(int k) const {
     constexpr int kFewestColumns = 3072, kFewTiles = 1024, kMostParts = 4;
-    const int64_t tiles = int64_t(slots / sm90::kTileRows + experts) * ceil_div(hidden, sm90::kTileColumns);
+    const int64_t tiles = int64_t(rows / sm90::kTileRows + experts) * ceil_div(hidden, sm90::kTileColumns);
     return int(std::clamp<int64_t>(std::min<int64_t>(k / kFewestColumns, 2 * kFewTiles / tiles), 1, kMostParts));
   }
 
@@ -66,7 +67,7 @@ inline int64_t dequantized_half(const MoecoreCall& call, const MoecoreProjection
   if (!call.is_hopper || !projection.format || (call.fp8_activations && !call.keeps)) return 0;
   const Sizes sizes(call);
   const bool is_first = &projection == &call.first;
-  return Dequantizer::half_elements(Format(projection.format), sizes.experts, sizes.slots,
+  return Dequantizer::half_elements(Format(projection.format), sizes.experts, sizes.rows,
                                     is_first ? sizes.z_width : sizes.hidden,
                                     is_first ? sizes.hidden : sizes.intermediate);
 }
@@ -76,12 +77,12 @@ inline int64_t dequantized_half(const MoecoreCall& call) {
 }
 
 // No tiles are listed where `tile_rows` is zero.
-inline Plan lay_out_plan(Arena& arena, int experts, int slots, int tile_rows) {
-  Plan plan{experts, slots};
+inline Plan lay_out_plan(Arena& arena, int experts, int slots, int rows, int tile_rows) {
+  Plan plan{experts, slots, rows};
   plan.tile_rows = tile_rows;
-  plan.max_tiles = tile_rows ? std::min(slots, slots / tile_rows + experts) : 0;
+  plan.max_tiles = tile_rows ? std::min(rows, rows / tile_rows + experts) : 0;
   plan.tiles = arena.take<RowTile>(plan.max_tiles);
-  plan.rows = arena.take<Row>(slots);
+  plan.rows = arena.take<Row>(rows);
   plan.offsets = arena.take<int>(experts + 1);
   plan.by_size = arena.take<int>(experts);
   plan.row_of_slot = arena.take<int>(slots);
@@ -91,7 +92,7 @@ inline Plan lay_out_plan(Arena& arena, int experts, int slots, int tile_rows) {
 // Into how many shares each expert's rows are cut, for a gradient to fill the GPU.
 struct ShareRule {
   static constexpr int kMostMultiprocessors = 256;  // the workspace has room for these
-  int experts, slots, multiprocessors = kMostMultiprocessors;
+  int experts, rows, multiprocessors = kMostMultiprocessors;
 
   int for_weights(int hidden, int width) const {
     const int64_t tiles = int64_t(ceil_div(hidden, sm90::kTileRows)) * ceil_div(width, sm90::kTileColumns);
@@ -110,7 +111,7 @@ struct ShareRule {
   int count(int64_t blocks_per_expert, int blocks_per_multiprocessor) const {
     constexpr int kFewestRows = 512;  // below this, adding the shares up costs more than they save
     const int64_t fit = std::min(multiprocessors, kMostMultiprocessors) * blocks_per_multiprocessor;
-    const int64_t most = slots / (experts * kFewestRows);
+    const int64_t most = rows / (experts * kFewestRows);
     return int(std::max<int64_t>(1, std::min(most, fit / std::max<int64_t>(1, experts * blocks_per_expert))));
   }
 };
@@ -157,9 +158,9 @@ struct ForwardWorkspace {
     };
     if (call.fp8_activations) {
       fp8_x = fp8_rows(sizes.tokens, sizes.hidden);
-      fp8_activations = fp8_rows(sizes.slots, sizes.intermediate);
+      fp8_activations = fp8_rows(sizes.rows, sizes.intermediate);
     }
-    if (!call.keeps) unkept_plan = lay_out_plan(arena, sizes.experts, sizes.slots, sm80::kShortTileRows);
+    if (!call.keeps) unkept_plan = lay_out_plan(arena, sizes.experts, sizes.slots, sizes.rows, sm80::kShortTileRows);
     bytes = arena.used();
   }
 };
@@ -173,7 +174,7 @@ struct BackwardWorkspace {
 
   explicit BackwardWorkspace(const MoecoreCall& call) {
     const Sizes sizes(call);
-    const ShareRule experts{sizes.experts, sizes.slots}, router{1, sizes.tokens};
+    const ShareRule experts{sizes.experts, sizes.rows}, router{1, sizes.tokens};
     Arena arena(call.workspace);
     work_counters = arena.take<int>(kWorkCounters);
     arena.take<Element>(sizes.margin());
@@ -190,7 +191,7 @@ struct BackwardWorkspace {
     if (call.router.runs) {
       dweights = only_routes(call) ? static_cast<float*>(call.dweights) : arena.take<float>(sizes.slots);
       d_logits = arena.take<Element>(int64_t(sizes.tokens) * sizes.logit_columns);
-      router_plan = lay_out_plan(arena, 1, sizes.tokens, sm80::kTileRows);
+      router_plan = lay_out_plan(arena, 1, sizes.tokens, sizes.tokens, sm80::kTileRows);
     }
     bytes = arena.used();
   }

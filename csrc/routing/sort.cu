@@ -1,5 +1,6 @@
 // A stable counting sort of the slots by expert. Each block takes a run of slots, and each warp a run of those.
 #include <algorithm>
+#include <cassert>
 
 #include "common/vector.cuh"
 
@@ -145,6 +146,8 @@ __global__ void __launch_bounds__(1024, 1) sort_kernel(const __grid_constant__ S
   if (warp == 0) write_starts(totals, experts, 1, offsets);
   if (warp == 1 && lists_tiles) write_starts(totals, experts, plan.tile_rows, first_tiles);
   __syncthreads();
+  if (offsets[experts] > plan.most_rows)
+    __assert_fail("moecore: more slots are filled than max_filled", __FILE__, __LINE__, __func__);
 
   for (int i = 0; i < job.slots_per_warp; i += 32) {
     const int slot = first_slot_of_lane(job) + i, expert = job.ids.of_slot(slot);

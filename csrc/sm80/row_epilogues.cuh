@@ -120,7 +120,7 @@ struct RowEpilogue {
         dot = vjp.dot;
       }
       dot = sum_over_lanes<Share::kVectors>(dot);
-      if (exists(pass) && Share::column() == 0) problem.dots[int64_t(column_tile) * problem.plan.slots + row] = dot;
+      if (exists(pass) && Share::column() == 0) problem.dots[int64_t(column_tile) * problem.plan.most_rows + row] = dot;
     }
   }
 

@@ -58,7 +58,7 @@ class ActivateVjpEpilogue {
       const float sum = staging_.sum_terms();
       const int summed_row = (first & Piece::kRows) + lane_index() / 4;
       if (lane_index() % 4 == 0 && summed_row < own_.rows) {
-        problem_.dots[int64_t(own_.column_tile) * problem_.plan.slots + own_.first_row + summed_row] = sum;
+        problem_.dots[int64_t(own_.column_tile) * problem_.plan.most_rows + own_.first_row + summed_row] = sum;
       }
       staging_.put(lower_);
     }

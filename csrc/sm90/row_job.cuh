@@ -22,7 +22,7 @@ struct RowJob {
         gathered{gemm.a, gemm.a_stride, gemm.k},
         own_steps(ceil_div(gemm.k, kDepth)),
         adapter_steps(ceil_div(gemm.adapter.rank, kDepth)) {
-    const int width = gemm.b_width(), experts = gemm.plan.experts, slots = gemm.plan.slots, rank = gemm.adapter.rank;
+    const int width = gemm.b_width(), experts = gemm.plan.experts, rows = gemm.plan.most_rows, rank = gemm.adapter.rank;
     schedule = {gemm.plan,
                 gemm.work_counter,
                 ceil_div(width, kTileColumns),
@@ -34,12 +34,12 @@ struct RowJob {
       return make_map(launcher, b.data, {kBKMajor ? k : width, kBKMajor ? width : k, matrices},
                       {b.stride, b.expert_stride}, kBKMajor ? kBoxColumns : kDepth);
     };
-    if (!kGathers) a_map = SortedRows::map(launcher, gemm.a, slots, gemm.k, gemm.a_stride);
+    if (!kGathers) a_map = SortedRows::map(launcher, gemm.a, rows, gemm.k, gemm.a_stride);
     for (int part = 0; part < 2 && gemm.b.parts[part].data; ++part) {
       b_maps[part] = map_of(gemm.b.parts[part], gemm.k, gemm.b.count(part, experts));
     }
     if (rank > 0) {
-      adapter_a_map = SortedRows::map(launcher, gemm.adapter.rows, slots, rank, rank);
+      adapter_a_map = SortedRows::map(launcher, gemm.adapter.rows, rows, rank, rank);
       adapter_b_map = map_of(gemm.adapter.b, rank, experts);
     }
   }

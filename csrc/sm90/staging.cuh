@@ -48,7 +48,7 @@ struct Destination {
         by_pieces(make_map(launcher, data, sizes, strides, Piece::kRows)) {}
 
   static Destination sorted_rows(Launcher& launcher, const Plan& plan, Element* data, int width, int64_t stride) {
-    return {launcher, data, {width, plan.slots, 1}, {stride, stride}};
+    return {launcher, data, {width, plan.most_rows, 1}, {stride, stride}};
   }
 };
 

@@ -13,8 +13,8 @@ class StoreEpilogue : public RowWriter<T> {
 
   struct Outputs : Destination {
     Outputs(Launcher& launcher, const RowGemm& problem)
-        : Destination(launcher, problem.out, {problem.n, problem.plan.slots, problem.depth_parts},
-                      {problem.n, int64_t(problem.n) * problem.plan.slots}) {}
+        : Destination(launcher, problem.out, {problem.n, problem.plan.most_rows, problem.depth_parts},
+                      {problem.n, int64_t(problem.n) * problem.plan.most_rows}) {}
   };
 
   __device__ StoreEpilogue(const RowGemm& problem, const Outputs& outputs, Shared& shared, int warp)

@@ -15,7 +15,7 @@ struct WeightJob {
   SideCombine side;
 
   WeightJob(Launcher& launcher, const WeightGemm& gemm, const SideCombine& combine)
-      : b_maps{SummedRows::map(launcher, gemm.right.data, gemm.plan.slots, gemm.right.width, gemm.right.stride)},
+      : b_maps{SummedRows::map(launcher, gemm.right.data, gemm.plan.most_rows, gemm.right.width, gemm.right.stride)},
         problem(gemm),
         schedule{gemm.plan,   gemm.work_counter, ceil_div(gemm.right.width, kTileColumns),
                  0,           gemm.left.width,   band_bytes(launcher),
@@ -220,7 +220,7 @@ int clusters_for_combine(Launcher& launcher, const WeightGemm& problem, const Co
 }
 
 void run(Launcher& launcher, const WeightGemm& problem, const Combine& beside) {
-  if (problem.plan.slots == 0) return sm80::run(launcher, problem, beside);  // a tensor map needs rows
+  if (problem.plan.most_rows == 0) return sm80::run(launcher, problem, beside);  // a tensor map needs rows
   const char* name = "an sm90 weight gradient";
   const WeightJob job(launcher, problem, {beside, clusters_for_combine(launcher, problem, beside)});
   if (job.side.clusters == 0) run(launcher, beside);

@@ -21,7 +21,7 @@ from moecore.parallel.transports import Note, Transport
 from moecore.parallel.transports.kernels import DTYPES
 from moecore.precision import accumulation_dtype
 
-Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # tokens, local ids, weights -> the weighted sum
+Experts = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # tokens, local ids, weights, max_filled -> the weighted sum
 
 
 class _Call(NamedTuple):
@@ -65,6 +65,7 @@ class Dispatcher:
         x: Tensor,
         expert_ids: Tensor,
         weights: Tensor,
+        _max_filled: int = 0,  # As `Experts`, which the second of two levels is to the first.
         *,
         layer: Identity,
         trains: bool,
@@ -81,8 +82,8 @@ class Dispatcher:
         note = (*needs, top_k, DTYPES.index(x.dtype), *layer.note())
 
         blocks_W11 = constant(self.blocks, x.device).view(-1, 1, 1)
-        goes_WT = (expert_ids // self.block_size == blocks_W11).any(2)  # An empty slot's id is in no rank's block.
-        planned = self.transport.plan(goes_WT, top_k * self._ranks_per_block, chunks, note)
+        loads_WT = (expert_ids // self.block_size == blocks_W11).sum(2)  # An empty slot's id is in no rank's block.
+        planned = self.transport.plan(loads_WT, top_k * self._ranks_per_block, chunks, note)
         # The ids stay exact in this type. They count from 1, so that a row of zeros has only empty slots.
         slots = torch.cat((expert_ids + 1, weights.to(accumulation_dtype(x.dtype))), dim=1)
         # From the host's wait until the experts start, the device idles. One message makes that short.
@@ -101,7 +102,7 @@ class Dispatcher:
         for route in routes:
             their_x, their_slots = arrivals.pop(0)()
             ids, their_weights = their_slots.split_with_sizes((top_k, top_k), 1)
-            y = experts(their_x, ids.int().sub_(self._first_expert + 1), their_weights.contiguous())
+            y = experts(their_x, ids.int().sub_(self._first_expert + 1), their_weights.contiguous(), route.load)
             answers.append(combine(route, y, overlaps))
         return answers[0]()[0] if len(answers) == 1 else torch.cat([answer()[0] for answer in answers])
 

@@ -74,10 +74,12 @@ class Sharding:
         adapters = [name for name in ("lora_in", "lora_out") if options.get(name) is not None]
         options |= {name: self._own_factors(name, options[name], w_in.shape[1] != w_out.shape[2]) for name in adapters}
 
-        def compute(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        def compute(x: Tensor, expert_ids: Tensor, weights: Tensor, filled: int = 0) -> Tensor:
             if not own:  # Put off until the first chunk, when the ranks are known to agree on the dtype.
                 own.update({name: self._for_own_width(name, part, w_in, w_out) for name, part in stored.items()})
-            return experts(x, expert_ids, weights, **own, activation=activation, backend=backend, **options)
+            return experts(
+                x, expert_ids, weights, **own, activation=activation, backend=backend, max_filled=filled, **options
+            )
 
         if self.dispatcher is None:
             if meanwhile is not None:

@@ -76,7 +76,7 @@ def test_autocast_on_the_kernels_follows_float32_on_the_portable_path(name):
     torch.manual_seed(1)
     with counting_kernel_passes() as passes:
         found = step(layer, x, torch.autocast(DEVICE, torch.bfloat16)(layer))
-    assert found[0].dtype == torch.bfloat16 and passes.call_count == (4 if name == "callable" else 2)
+    assert found[0].dtype == torch.bfloat16 and passes.call_count == (6 if name == "callable" else 2)
     # The inputs' own rounding counts here, and in a scalar's gradient, whose terms cancel, it has no bound.
     assert_near(*([value for value in values if value.numel() > 1] for values in (found, expected)), 0.05)
     assert_close(found[1], expected[1])
@@ -172,5 +172,5 @@ def test_exports(name):
     x = tokens(333).detach()
     with counting_kernel_passes() as passes:
         y = exported(x)
-    assert passes.call_count == (2 if name == "callable" else 1)
+    assert passes.call_count == (3 if name == "callable" else 1)
     assert_near([y], [layer(x)], 0.005)

@@ -74,22 +74,23 @@ def experts(
     activation: Activation | RowFunction,
     interleaved: bool,
     fp8_activations: bool,
+    max_filled: int,
 ) -> Tensor:
     """``moecore.experts`` on validated arguments that `why_not` accepts."""
     operands = {"x": x, "expert_ids": expert_ids, "weights": weights}
     if isinstance(activation, Activation):
-        settings = _add_projections(operands, first, second, activation, interleaved, fp8_activations)
+        settings = _add_projections(operands, first, second, activation, interleaved, fp8_activations, max_filled)
         return ops.run(operands, settings, _NO_ROUTER)["y"]
 
     # Any other activation runs between two passes. It sees rows in expert order, with the empty slots' zeros last.
     operands["weights"] = weights.detach()
     of_first = _add_projection(operands, first, "_in")
-    halfway = ops.run(operands, Settings(*_IDENTITY, False, *of_first, "", 1.0), _NO_ROUTER)
+    halfway = ops.run(operands, Settings(*_IDENTITY, False, *of_first, "", 1.0, max_filled), _NO_ROUTER)
     activated = activation(halfway["z"])
     check_activated(activated, halfway["z"], second.matrix.shape)
     operands = {"z": activated.to(x.dtype), "plan": halfway["plan"], "weights": weights}
     of_second = _add_projection(operands, second, "_out")
-    return ops.run(operands, Settings(*_IDENTITY, False, "", 1.0, *of_second), _NO_ROUTER)["y"]
+    return ops.run(operands, Settings(*_IDENTITY, False, "", 1.0, *of_second, max_filled), _NO_ROUTER)["y"]
 
 
 def experts_again(
@@ -101,10 +102,11 @@ def experts_again(
     activation: Activation,
     interleaved: bool,
     fp8_activations: bool,
+    max_filled: int,
 ) -> Tensor | None:
     """`experts` on unchecked arguments with no adapters, if an earlier call's checks hold for them. Otherwise None."""
     operands = {"x": x, "expert_ids": expert_ids, "weights": weights}
-    settings = _add_projections(operands, first, second, activation, interleaved, fp8_activations)
+    settings = _add_projections(operands, first, second, activation, interleaved, fp8_activations, max_filled)
     results = ops.run_again(operands, settings, _NO_ROUTER)
     return None if results is None else results["y"]
 
@@ -164,6 +166,7 @@ def _add_projections(
     activation: Activation,
     interleaved: bool,
     fp8_activations: bool,
+    max_filled: int = 0,
 ) -> Settings:
     return Settings(
         _FUNCTION_CODES[activation.function],
@@ -175,6 +178,7 @@ def _add_projections(
         fp8_activations,
         *_add_projection(operands, first, "_in"),
         *_add_projection(operands, second, "_out"),
+        max_filled,
     )
 
 

@@ -45,7 +45,7 @@ class Call:
         self.struct = call = library.call_type(device=device, is_bfloat16=dtype is torch.bfloat16)
         call.keeps, call.is_hopper = keeps and sizes.intermediate > 0, library.family == "sm90"
         _copy_fields(call, sizes, skipped=("rank_",))
-        _copy_fields(call, settings, skipped=("layout_", "lora_scale_"))
+        _copy_fields(call, settings, skipped=("layout_", "lora_scale_", "max_filled"))
         _copy_fields(call.router, router, skipped=("top_k", "counts"))
         call.router.runs = router.top_k > 0
         _describe_projection(call.first, sizes.rank_in, settings.layout_in, settings.lora_scale_in)

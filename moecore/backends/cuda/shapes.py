@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     lora_scale_in: float
     layout_out: str
     lora_scale_out: float
+    max_filled: int = 0  # zero where every slot may be
 
 
 class RouterSettings(NamedTuple):
@@ -56,6 +57,7 @@ class Sizes(NamedTuple):
     intermediate: int
     experts: int
     shared_experts: int
+    most_rows: int
     rank_in: int | None  # a multiple of 8: zero with no adapter, and None where the projection does not run
     rank_out: int | None
 
@@ -100,7 +102,7 @@ def sizes_of(tensors: Tensors, settings: Settings, router: RouterSettings) -> Si
     if router.top_k and "w_in" not in tensors:
         tokens, hidden = tensors["x"].shape
         experts = tensors["logits"].shape[1] if "logits" in tensors else tensors["router_weight"].shape[0]
-        return Sizes(tokens, router.top_k, hidden, 0, experts, 0, None, None)
+        return Sizes(tokens, router.top_k, hidden, 0, experts, 0, 0, None, None)
     if "w_out" in tensors:
         experts, hidden, _ = tensors["w_out"].shape
         rank_out = _padded(tensors["lora_a_out"].shape[1]) if "lora_a_out" in tensors else 0
@@ -113,7 +115,9 @@ def sizes_of(tensors: Tensors, settings: Settings, router: RouterSettings) -> Si
         intermediate = tensors["z"].shape[1]
     tokens, top_k = (tokens, router.top_k) if router.top_k else tensors["weights"].shape
     shared = tensors["shared_out"].shape[1] // intermediate if "shared_out" in tensors else 0
-    return Sizes(tokens, top_k, hidden, intermediate, experts, shared, rank_in, rank_out)
+    slots = tokens * (top_k + shared)
+    most_rows = min(slots, settings.max_filled) if settings.max_filled else slots
+    return Sizes(tokens, top_k, hidden, intermediate, experts, shared, most_rows, rank_in, rank_out)
 
 
 def _like_matrix(matrix: Tensor, dtype: torch.dtype) -> Blank:
@@ -139,14 +143,14 @@ def results_of(operands: Tensors, settings: Settings, router: RouterSettings, ke
         if router.balance_loss or router.z_loss:
             results["loss"] = Blank((), torch.float32)
     if keeps and sizes.rank_in is not None:
-        results["z"] = Blank((sizes.slots, operands["w_in"].shape[1]), dtype)
+        results["z"] = Blank((sizes.most_rows, operands["w_in"].shape[1]), dtype)
         results["plan"] = Blank((sizes.plan_size,), torch.int32)
     for side, rank in ("_in", sizes.rank_in), ("_out", sizes.rank_out):
         if rank:
             results["cast_lora_a" + side] = Blank((sizes.experts, operands["lora_a" + side].shape[2] * rank), dtype)
             results["cast_lora_b" + side] = Blank((sizes.experts, operands["lora_b" + side].shape[1] * rank), dtype)
             if keeps:
-                results["low" + side] = Blank((_ROWS_BEFORE_LOW + sizes.slots, rank), dtype)
+                results["low" + side] = Blank((_ROWS_BEFORE_LOW + sizes.most_rows, rank), dtype)
     for name in MATRICES:
         if name in operands and operands[name].dtype is not dtype and operands[name].is_floating_point():
             results["cast_" + name] = _like_matrix(operands[name], dtype)

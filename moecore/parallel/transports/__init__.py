@@ -21,6 +21,11 @@ class Route(Protocol):
     @property
     def num_tokens(self) -> int: ...
 
+    @property
+    def load(self) -> int:
+        """No more slots than this arrive for this rank. Zero where the host does not know."""
+        ...
+
     def dispatch(self, rows: Tensor) -> Arrival:
         """[T, n] -> [R, n]: send each token's row to its ranks. A route may add rows of zeros."""
         ...
@@ -37,13 +42,13 @@ class Transport(Protocol):
     group: dist.ProcessGroup
     waits_for_host: bool  # If so, it must dispatch rows bit for bit. If not, torch.compile may trace it.
 
-    def plan(self, goes_WT: Tensor, most: int, chunks: int, note: Note) -> Planned:
+    def plan(self, loads_WT: Tensor, most: int, chunks: int, note: Note) -> Planned:
         """Start to work out routes for consecutive runs of the tokens, and to fetch every rank's ``note``.
 
         A transport that cannot read the others' notes fails on the device if they differ, and returns its own.
 
         Args:
-            goes_WT: whether each token goes to each rank.
+            loads_WT: how many of each token's slots are for each rank. It goes to those with any.
             most: no token goes to more ranks than this.
             chunks: how many routes this rank would like. All ranks get the same number.
             note: integers for the other ranks, equally many on each.

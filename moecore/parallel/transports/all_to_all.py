@@ -17,6 +17,7 @@ from moecore.parallel.constants import constant
 from moecore.parallel.transports import Arrival, Note, Planned, kernels
 
 MAX_CHUNKS = 8
+_SLOT = 2**32  # One count holds a number of rows, and in this unit their slots for the rank.
 
 
 class _Route(NamedTuple):
@@ -27,6 +28,7 @@ class _Route(NamedTuple):
     sent: list[int]  # how many rows go to each other rank
     received: list[int]
     kept: int
+    load: int
 
     @property
     def num_tokens(self) -> int:
@@ -97,14 +99,16 @@ class AllToAll:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
 
-    def plan(self, goes_WT: Tensor, most: int, chunks: int, note: Note) -> Planned:
-        size, parts = self.group.size(), goes_WT.tensor_split(chunks, dim=1)
+    def plan(self, loads_WT: Tensor, most: int, chunks: int, note: Note) -> Planned:
+        size, goes_WT = self.group.size(), loads_WT.clamp(max=1)
+        counted = goes_WT.add(loads_WT, alpha=_SLOT).tensor_split(chunks, dim=1)
         rest = constant((0,) * (MAX_CHUNKS - chunks) + (chunks, *note), goes_WT.device)
         table = rest.new_empty((2, size, chunks + len(rest)))
-        torch.cat([*(part.sum(1, keepdim=True) for part in parts), rest.expand(size, -1)], dim=1, out=table[0])
+        torch.cat([*(part.sum(1, keepdim=True) for part in counted), rest.expand(size, -1)], dim=1, out=table[0])
         dist.all_to_all_single(table[1], table[0], group=self.group)
         on_host = _start_reading(table)
-        places = [self._places(part, most) for part in parts]  # The device does this while the host reads and replies.
+        # The device does this while the host reads and replies.
+        places = [self._places(part, most) for part in goes_WT.tensor_split(chunks, dim=1)]
 
         def planned() -> tuple[list[_Route], list[Note]]:
             sent, received = on_host().tolist()
@@ -117,10 +121,11 @@ class AllToAll:
     def _routes(self, places: list[Sequence[Tensor]], sent: list[list[int]], received: list[list[int]]) -> list[_Route]:
         rank, routes = self.group.rank(), []
         for chunk, (tokens, places_TM) in enumerate(places):
-            going, coming = [row[chunk] for row in sent], [row[chunk] for row in received]
+            going, coming = [row[chunk] % _SLOT for row in sent], [row[chunk] % _SLOT for row in received]
+            load = max(1, sum([row[chunk] // _SLOT for row in received]))
             kept, going[rank], coming[rank] = going[rank], 0, 0
             leaving, staying = tokens[1 : 1 + sum(going) + kept].split_with_sizes((sum(going), kept))
-            routes.append(_Route(self.group, leaving, staying, places_TM, going, coming, kept))
+            routes.append(_Route(self.group, leaving, staying, places_TM, going, coming, kept, load + _padding(load)))
         return routes
 
     def _places(self, goes_WT: Tensor, most: int) -> Sequence[Tensor]:

@@ -40,10 +40,11 @@ _exchange = torch.ops.moecore.peer_exchange.default
 
 
 class _Route(NamedTuple):
-    going_WT: Tensor  # one where this rank's token goes to that rank
-    coming_WM: Tensor  # one where that rank's token comes here
+    going_WT: Tensor  # not zero where this rank's token goes to that rank
+    coming_WM: Tensor  # not zero where that rank's token comes here
     buffer: int
     note: list[int]
+    load: int = 0
 
     @property
     def num_tokens(self) -> int:
@@ -71,13 +72,13 @@ class Peer:
             _buffers.append((group, SymmetricBuffer(group, size, device_type)))
         self._buffer = fitting[0] if fitting else len(_buffers) - 1
 
-    def plan(self, goes_WT: Tensor, most: int, chunks: int, note: Note) -> Planned:
-        if goes_WT.shape[1] > self.max_tokens:
+    def plan(self, loads_WT: Tensor, most: int, chunks: int, note: Note) -> Planned:
+        if loads_WT.shape[1] > self.max_tokens:
             raise ValueError(
-                f"this rank has {goes_WT.shape[1]} tokens, and transport='peer' has room for {self.max_tokens}. "
+                f"this rank has {loads_WT.shape[1]} tokens, and transport='peer' has room for {self.max_tokens}. "
                 "Give shard_experts a larger max_tokens"
             )
-        going_WT, tags = goes_WT.float(), [*note, self.max_tokens]
+        going_WT, tags = loads_WT.float(), [*note, self.max_tokens]
         going_W1M = F.pad(going_WT, (0, self.max_tokens - going_WT.shape[1])).unsqueeze(1)
         coming_WM = _exchange(going_W1M, None, self._buffer, False, tags).squeeze(1)
         return lambda: ([_Route(going_WT, coming_WM, self._buffer, tags)], [note])

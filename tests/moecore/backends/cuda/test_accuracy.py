@@ -126,3 +126,32 @@ def test_tensors_past_two_to_the_31_elements(case):
     del inputs, leaves, y
     torch.cuda.empty_cache()
     assert max(reference.relative_errors(*pair)[0] for pair in zip(found, expected, strict=True)) <= 0.005
+
+
+@pytest.mark.parametrize("sizes", [cases.DECODE, cases.LARGE, (9000, 328, 200, 13, 3)], ids=str)
+@pytest.mark.parametrize(
+    ("kinds", "ranks", "activation"),
+    [
+        ((None, None), (0, 0), "gelu"),
+        (("int4", "fp8"), (0, 0), "gelu"),
+        ((None, "nf4"), (8, 16), torch.sin),
+    ],
+    ids=["plain", "packed", "adapted-in-two-passes"],
+)
+def test_memory_for_the_filled_slots_alone(kinds, ranks, activation, sizes):
+    case = cases.Case(*sizes, activation="gelu", biased=True, routing="holes")
+    variant, options = cases.Variant(case, kinds, ranks), {"activation": activation}
+    ids = variant.inputs["expert_ids"]
+    ids[:, 1] = -1
+    filled = int(((ids >= 0) & (ids < case.experts)).sum())
+    found = cases.poisoned(variant.results, max_filled=filled, **options)
+    assert all(norm <= 0.008 for norm, _ in variant.errors(found, **options).values())
+    with torch.no_grad():
+        cases.assert_same(variant.on_kernels(**variant.inputs, max_filled=filled, **options), found["y"])
+
+    def kept(**promise):
+        before = torch.cuda.memory_allocated()
+        y = variant.on_kernels(**variant.inputs | {"x": variant.inputs["x"].detach().requires_grad_()}, **promise)
+        return torch.cuda.memory_allocated() - before - y.nbytes
+
+    assert kept() - kept(max_filled=filled) >= (ids.numel() - filled) * case.intermediate
