@@ -18,11 +18,18 @@ _context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else
 multiprocessing.set_forkserver_preload(["tests.preloaded"])
 
 
+def _share_the_cores():
+    torch.set_num_threads(1)
+    # gloo's thread spins on a lock that the thread it interrupted holds. Under this policy it interrupts none.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _serve(pipe, environment, backend, store, rank, size, timeout):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     # Let several ranks share one card.
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
-    torch.set_num_threads(1)
+    _share_the_cores()
     timeout = datetime.timedelta(seconds=timeout)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
     while True:
@@ -82,7 +89,7 @@ class Ranks:
 def _run_script(environment, folder, output, command):
     os.environ.update(environment)
     os.chdir(folder)
-    torch.set_num_threads(1)
+    _share_the_cores()
     for stream in 1, 2:
         os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream)
     sys.argv[:] = command

@@ -85,7 +85,8 @@ def test_aux_loss_under_torch_compile(style):
     model = Model(WRAPPERS["checkpoint"] if style == "checkpointed-layers" else plainly)
     batches = [torch.randn(tokens, 8) for tokens in (20, 31, 9)]
     expected = accumulate(model, model.by_hand, batches)
-    forward = compiled(model, dynamic=True) if style == "model" else model
+    torch._dynamo.mark_dynamic(batches[0], 0)
+    forward = compiled(model) if style == "model" else model
 
     def step(x):
         return forward(x), moecore.aux_loss(model)
@@ -94,7 +95,7 @@ def test_aux_loss_under_torch_compile(style):
         torch._dynamo.reset()
         for layer in model.first, model.second:
             layer.compile(fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_close(accumulate(model, compiled(step, dynamic=True) if style == "step" else step, batches), expected)
+    assert_close(accumulate(model, compiled(step) if style == "step" else step, batches), expected)
 
 
 def test_a_checkpoint_inside_torch_compile():
@@ -104,7 +105,7 @@ def test_a_checkpoint_inside_torch_compile():
     assert_close(accumulate(layer, returning, x), expected)
     inside = compiled(lambda x: checkpoint(layer, x, use_reentrant=False))
     assert_close(accumulate(layer, lambda x: (inside(x), moecore.aux_loss(layer)), x), expected)
-    step = compiled(lambda x: (checkpoint(layer, x, use_reentrant=False), moecore.aux_loss(layer)))
+    step = compiled(lambda x: (checkpoint(layer, x, use_reentrant=False), moecore.aux_loss(layer)), dynamic=True)
     assert_close(accumulate(layer, step, x), expected)
     assert moecore.expert_load(layer)[""].tokens.sum() == 4 * 40
 

@@ -83,9 +83,13 @@ def test_builds_on_the_meta_device(name):
 def test_compiles_once_for_any_token_count(name):
     torch._dynamo.reset()
     layer = moecore.MoE(8, 5, 8, 2, **OPTIONS[name])
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    # dynamic=True makes every size and setting symbolic too, which takes twice as long to compile.
+    all_dynamic = name in ("default", "by-position")
+    compiled = torch.compile(layer, fullgraph=True, dynamic=all_dynamic or None, backend="aot_eager")
     for place, tokens in enumerate((37, 50, 301)):
         x, mask, results = torch.randn(tokens, 8, requires_grad=True), torch.rand(tokens) < 0.8, []
+        for tensor in x, mask:
+            torch._dynamo.mark_dynamic(tensor, 0)
         for run in compiled, layer:
             torch.manual_seed(place)
             with torch._dynamo.config.patch(error_on_recompile=place > 0):

@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -13,6 +14,8 @@ import moecore
 from moecore import parallel
 
 H, WIDTH = 12, 12
+HAS_FSDP = torch.__version__ >= "2.7"
+needs_fsdp = pytest.mark.skipif(not HAS_FSDP, reason="before torch 2.7, FSDP2 needs a GPU and has no ignored_params")
 
 
 @functools.cache

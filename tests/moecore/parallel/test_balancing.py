@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.testing import assert_close
 
 import moecore
 from moecore import parallel
-from tests.moecore.parallel.cases import mesh_of
+from tests.moecore.parallel.cases import mesh_of, needs_fsdp
 
 
 def network(**options):
@@ -36,7 +36,7 @@ def replicas_train_like_one_process(wrapper):
         assert_close(ours.router.selection_bias, theirs.router.selection_bias)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=needs_fsdp)])
 def test_replicas_train_like_one_process(on_ranks, wrapper):
     on_ranks(2, replicas_train_like_one_process, wrapper)
 
@@ -46,9 +46,10 @@ def pipeline_stages():
     stage = copy.deepcopy(whole[rank])
     for part in x.chunk(4):
         ((whole(part).square().mean() + moecore.aux_loss(whole)) / 4).backward()
-    scaled = "scale_grads" in Schedule1F1B.__init__.__code__.co_varnames
+    # torch 2.6 does not divide the gradients, and over gloo its 1F1B hangs.
+    scaled = torch.__version__ >= "2.7"
     moecore.attach_aux_loss(stage, 1.0 if scaled else 0.25)
-    schedule = Schedule1F1B(
+    schedule = (Schedule1F1B if scaled else ScheduleGPipe)(
         PipelineStage(stage, rank, 2, torch.device("cpu")), 4, lambda y, _: y.square().mean() / (1 if scaled else 4)
     )
     schedule.step(x) if rank == 0 else schedule.step(target=x)

@@ -15,9 +15,19 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from moecore import parallel
-from tests.moecore.parallel.cases import H, assert_same, batches, layer, mesh_of, network, pair, shard, whole
+from tests.moecore.parallel.cases import (
+    H,
+    assert_same,
+    batches,
+    layer,
+    mesh_of,
+    needs_fsdp,
+    network,
+    pair,
+    shard,
+    whole,
+)
 from tests.moecore.parallel.test_compat import fastmoe_layer, gathered, groups_of, tutel_layer
-from tests.moecore.parallel.test_training import needs_ignored_params
 
 COMPAT = {"tutel": lambda: tutel_layer({"type": "ffn"}, 2, None), "fastmoe": lambda: fastmoe_layer(2, 2)}
 
@@ -170,7 +180,7 @@ def fsdp_refuses(kind):
     assert_same(model(own_batch()), expected)
 
 
-@needs_ignored_params
+@needs_fsdp
 @pytest.mark.parametrize("kind", ["sharded", *COMPAT])
 def test_fsdp_refuses_to_mix_different_experts(on_ranks, kind):
     on_ranks(2, fsdp_refuses, kind)
@@ -184,7 +194,7 @@ def checkpoint_refuses(kind, folder):
         with pytest.raises(dcp.CheckpointException, match=r"python -m moecore\.checkpoint"):
             dcp.save(state, checkpoint_id=folder / "all")
     own = folder / str(dist.get_rank())
-    dcp.save(copies, checkpoint_id=own, no_dist=True)
+    dcp.save_state_dict(copies, dcp.FileSystemWriter(own), no_dist=True)  # torch 2.6's save has no no_dist.
     with pytest.raises(dcp.CheckpointException, match=r"python -m moecore\.checkpoint"):
         dcp.load(copies, checkpoint_id=own)
     dcp.save(model[0].state_dict(), checkpoint_id=folder / "dense")

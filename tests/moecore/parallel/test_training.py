@@ -1,5 +1,4 @@
 import copy
-import inspect
 import math
 
 import pytest
@@ -12,12 +11,20 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import moecore
 from moecore import parallel
-from tests.moecore.parallel.cases import assert_same, batches, mesh_of, network, pair, shard, size_of, whole
+from tests.moecore.parallel.cases import (
+    HAS_FSDP,
+    assert_same,
+    batches,
+    mesh_of,
+    needs_fsdp,
+    network,
+    pair,
+    shard,
+    size_of,
+    whole,
+)
 
 BALANCED = {"bias_update_rate": 0.01, "balance_loss": 0.1, "z_loss": 0.01}
-needs_ignored_params = pytest.mark.skipif(
-    "ignored_params" not in inspect.signature(fully_shard).parameters, reason="needs torch 2.7"
-)
 
 
 def wrap(model, wrapper, **options):
@@ -59,7 +66,7 @@ def trains_like_one_process(mesh, wrapper, options):
         assert_same(value, plain.state_dict()[name], name)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=needs_ignored_params)])
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=needs_fsdp)])
 @pytest.mark.parametrize(
     ("mesh", "option"),
     [("expert=2", "foreach"), ("expert=4", "fused"), ("replica=2 expert=2", "foreach"), ("width=2", "fused")],
@@ -68,7 +75,7 @@ def test_trains_like_one_process(on_ranks, mesh, wrapper, option):
     on_ranks(size_of(mesh), trains_like_one_process, mesh, wrapper, {option: True})
 
 
-@needs_ignored_params
+@needs_fsdp
 @pytest.mark.parametrize("mesh", ["replica=2 expert=2", "replica=2"])
 def test_fsdp_also_divides_the_experts_among_their_replicas(on_ranks, mesh):
     on_ranks(size_of(mesh), trains_like_one_process, mesh, "fsdp along replicas", {"foreach": True})
@@ -83,7 +90,7 @@ def starts_on_meta(wrapper, num_experts):
     return len(bank.w_in.to_local()), whole(bank.w_in).tolist()
 
 
-@needs_ignored_params
+@needs_fsdp
 def test_and_each_rank_then_holds_and_draws_only_its_slice(on_ranks):
     (_, expected), *_ = on_ranks(4, starts_on_meta, "fsdp", 8)
     assert on_ranks(4, starts_on_meta, "fsdp along replicas", 8) == [(2, expected)] * 4
@@ -132,7 +139,7 @@ def mixed_precision_from_meta():
     assert 0 < parallel.clip_grad_norm_(model, 1.0) < math.inf
 
 
-@needs_ignored_params
+@needs_fsdp
 def test_fsdps_mixed_precision_from_the_meta_device(on_ranks):
     on_ranks(2, mixed_precision_from_meta)
 
@@ -186,16 +193,11 @@ def resumes(mesh, wrapper, folder, first, steps=1):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@needs_ignored_params
 def test_a_checkpoint_moves_between_meshes_and_wrappers_and_into_one_process(on_ranks, tmp_path):
     meshes = ["expert=4", "expert=2", "expert=2 width=2", "node=2 expert=2", None, "replica=2 expert=2", "width=3"]
     for index, mesh in enumerate(meshes):
-        arguments = (
-            mesh,
-            "fsdp along replicas" if "replica" in str(mesh) else ("ddp", "fsdp")[index % 2],
-            tmp_path,
-            index,
-        )
+        wrapper = "fsdp along replicas" if "replica" in str(mesh) else ("ddp", "fsdp")[index % 2]
+        arguments = mesh, wrapper if HAS_FSDP else "ddp", tmp_path, index
         last = on_ranks(size_of(mesh), resumes, *arguments)[0] if mesh else resumes(*arguments)
     for name, expected in resumes(None, None, tmp_path / "unbroken", 0, steps=len(meshes)).items():
         assert_same(*(torch.tensor(values, dtype=torch.float64) for values in (last[name], expected)), name)
