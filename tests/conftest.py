@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import pytest
 
 from moedoctor import store
@@ -52,10 +53,13 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session")
 def built_store(tmp_path_factory):
     """A MOECORE_HOME with the real kernels, for the GPUs present or else sm_90. Copy it to change it."""
-    home = tmp_path_factory.mktemp("store")
+    # xdist's workers share it: the first builds, and the others find that build.
+    own = tmp_path_factory.getbasetemp()
+    home = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "built-store"
     env = {**os.environ, "MOECORE_HOME": str(home), "TORCH_CUDA_ARCH_LIST": "9.0"}
     command = [sys.executable, "-m", "moedoctor", "build"]
-    built = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    with filelock.FileLock(home.with_suffix(".lock")):
+        built = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert built.returncode == 0, built.stdout + built.stderr
     return home
 
