@@ -42,7 +42,7 @@ __all__ = [
     "update_bias",
 ]
 
-_peft.watch()
+_peft.adapt_when_used()
 
 _LAZY_SUBMODULES = ("compat", "hf", "parallel")
 

@@ -16,7 +16,7 @@ from moecore.activations import RowFunction
 from moecore.torch_private import COMPILED_CALL, is_unaltered
 
 if TYPE_CHECKING:
-    from moecore.compat.spread import Spread
+    from moecore.compat.expert_group import ExpertGroup
 
 _FUNCTIONS = ((F.relu, "relu"), (torch.relu, "relu"), (F.gelu, "gelu"), (F.silu, "silu"))
 _MODULES = ((nn.ReLU, "relu"), (nn.GELU, "gelu"), (nn.SiLU, "silu"))
@@ -38,7 +38,7 @@ def fused_name(activation: RowFunction) -> str | None:
     return None
 
 
-def unwrapped(activation: RowFunction) -> RowFunction:
+def unwrap_lambda(activation: RowFunction) -> RowFunction:
     """``F.relu`` for ``lambda x: F.relu(x)``, as Tutel's manual writes it, and so for each function that is fused."""
     if not isinstance(activation, FunctionType) or activation.__code__.co_argcount != 1:
         return activation
@@ -55,21 +55,23 @@ def unwrapped(activation: RowFunction) -> RowFunction:
 class Layer(nn.Module):
     """A layer whose ``experts`` may be each rank's own."""
 
-    _spread: Spread | None = None
+    _expert_group: ExpertGroup | None = None
 
-    def _spread_over(self, group: Any, local_experts: int, sharing: int = 1) -> None:
-        from moecore.compat.spread import Spread  # It takes a second to import, which one process can do without.
+    def _join_expert_group(self, group: Any, local_experts: int, sharing: int = 1) -> None:
+        from moecore.compat.expert_group import (
+            ExpertGroup,  # It takes a second to import, which one process can do without.
+        )
 
-        self._spread = Spread(group, local_experts, sharing)
-        self._spread.declare(self)
+        self._expert_group = ExpertGroup(group, local_experts, sharing)
+        self._expert_group.declare(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return without_graphs(self.__dict__)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self._spread is not None:
-            self._spread.declare(self)
+        if self._expert_group is not None:
+            self._expert_group.declare(self)
 
 
 def check_shapes(checkpoint: Mapping[str, Any], expected: Mapping[str, torch.Size], advice: str) -> None:

@@ -83,7 +83,7 @@ def install() -> None:
         sys.path.insert(0, IMPORTABLE)  # For the processes that multiprocessing spawns.
 
 
-def become(name: str) -> None:
+def replace_module(name: str) -> None:
     """Put moecore's module in the place of the one that is being imported."""
     install()
     sys.modules.pop(name, None)

@@ -26,7 +26,7 @@ from moecore.weights.format import Block
 
 
 @dataclass
-class Origins:
+class SourceTensors:
     """What saving needs to give the checkpoint's own tensors back."""
 
     blocks: Sequence[Block] = ()
@@ -38,8 +38,8 @@ class Origins:
 class _Expanded:
     """Stands in for one of safetensors' slices, so that a weight is expanded only if the model has a place for it."""
 
-    def __init__(self, weight: StoredWeight, state: Mapping[str, Any], origins: Origins) -> None:
-        self.weight, self.state, self.origins = weight, state, origins
+    def __init__(self, weight: StoredWeight, state: Mapping[str, Any], sources: SourceTensors) -> None:
+        self.weight, self.state, self.sources = weight, state, sources
 
     def get_dtype(self) -> str:
         return "F32"
@@ -48,13 +48,13 @@ class _Expanded:
         raise NotImplementedError(_SPLIT)
 
     def __getitem__(self, index: Any) -> Tensor:
-        self.origins.dense.append(self.weight)
-        return _expand(self.weight, self.state, self.origins)[index]
+        self.sources.dense.append(self.weight)
+        return _expand(self.weight, self.state, self.sources)[index]
 
 
-def _expand(weight: StoredWeight, state: Mapping[str, Any], origins: Origins) -> Tensor:
-    parts = stored.read_parts(weight, state, origins.blocks, keeps_all=True)
-    values = QuantizedWeights.from_parts(**parts).dequantize(origins.dtype)
+def _expand(weight: StoredWeight, state: Mapping[str, Any], sources: SourceTensors) -> Tensor:
+    parts = stored.read_parts(weight, state, sources.blocks, keeps_all=True)
+    values = QuantizedWeights.from_parts(**parts).dequantize(sources.dtype)
     return values[0] if weight.kept[weight.keys["codes"]].dim() == 2 else values
 
 
@@ -65,9 +65,9 @@ class Reader:
     """One pass over a checkpoint. ``rest`` is what is left for transformers."""
 
     def __init__(
-        self, model: Any, state: Mapping[str, Any], config: Any, origins: Origins, to_nf4: Sequence[str]
+        self, model: Any, state: Mapping[str, Any], config: Any, sources: SourceTensors, to_nf4: Sequence[str]
     ) -> None:
-        self.model, self.state, self.config, self.origins, self.to_nf4 = model, state, config, origins, to_nf4
+        self.model, self.state, self.config, self.sources, self.to_nf4 = model, state, config, sources, to_nf4
         self.rest = dict(state)
         self.matrices = {
             f"{path}.{name}": (module, name)
@@ -97,7 +97,7 @@ class Reader:
                 self.rest.pop(key, None)
             target, projection = self._place(weight.name)
             if target not in self.matrices:
-                self.rest[weight.name] = _Expanded(weight, self.state, self.origins)
+                self.rest[weight.name] = _Expanded(weight, self.state, self.sources)
             elif projection is None:
                 raise ValueError(f"transformers rearranges {weight.name}, which moecore cannot do to packed weights")
             else:
@@ -176,13 +176,13 @@ class Reader:
             rows = [[stored.read(self.state[key]) for key in row] for _, row in sorted(self.floats[target].items())]
             stack = torch.cat([row[0] if row[0].dim() == 3 else torch.stack(row) for row in rows], 1)
             return self._quantize(stack.to(device), module, shape)
-        grid = self.origins.experts[target] = [row for _, row in sorted(self.quantized[target].items())]
+        grid = self.sources.experts[target] = [row for _, row in sorted(self.quantized[target].items())]
         if len({len(row) for row in grid}) > 1:
             raise ValueError(f"its projections have {' and '.join(str(len(row)) for row in grid)} quantised experts")
         if len(grid) == len(grid[0]) == 1 and grid[0][0].keys["codes"] == grid[0][0].name:
             whole = stored.read(self.state[grid[0][0].name])
             grid[0][0].transposed = whole.dtype == torch.float8_e4m3fn and _is_transposed(whole, module, shape)
-        parts = [[stored.read_parts(weight, self.state, self.origins.blocks) for weight in row] for row in grid]
+        parts = [[stored.read_parts(weight, self.state, self.sources.blocks) for weight in row] for row in grid]
         return stored.join(parts, device)
 
     @staticmethod
@@ -194,7 +194,7 @@ def _is_transposed(stack: Tensor, module: Any, shape: torch.Size) -> bool:
     return module.is_transposed if shape[1] == shape[2] else stack.shape[1:] == (shape[2], shape[1])
 
 
-def state_to_save(model: nn.Module, origins: Origins) -> dict[str, Tensor]:
+def state_to_save(model: nn.Module, sources: SourceTensors) -> dict[str, Tensor]:
     """The model's tensors under the names, and in the forms, that its files are to have."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
@@ -206,17 +206,17 @@ def state_to_save(model: nn.Module, origins: Origins) -> dict[str, Tensor]:
         for name in packed.layouts(module):
             key = f"{path}.{name}"
             own = {key + end: state.pop(key + end) for end in (*packed.SUFFIXES, packed.LAYOUT) if key + end in state}
-            if key in origins.experts:
-                experts |= stored.split(packed.matrix(module, name), origins.experts[key])
+            if key in sources.experts:
+                experts |= stored.split(packed.matrix(module, name), sources.experts[key])
             else:  # Flat, so that a loader without moecore cannot take the codes for weights.
                 experts |= own | {key: own[key].flatten(1)}
     state = loader.revert_weight_conversion(model, remove_tied_weights_from_state_dict(state, model))
 
     prefix = f"{model.base_model_prefix}."
-    for weight in origins.dense:
+    for weight in sources.dense:
         names = weight.name, prefix + weight.name, weight.name.removeprefix(prefix)
         present = next((state.pop(name) for name in names if name in state), None)
-        if present is None or not torch.equal(present.cpu(), _expand(weight, weight.kept, origins).to(present.dtype)):
+        if present is None or not torch.equal(present.cpu(), _expand(weight, weight.kept, sources).to(present.dtype)):
             raise ValueError(
                 f"{weight.name} came from a quantised checkpoint and has changed since, so it cannot be saved in that "
                 "format. Save what you trained as an adapter, without merging it"

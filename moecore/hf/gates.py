@@ -22,7 +22,7 @@ from moecore.activations import Activation, Function, activate
 from moecore.torch_private import constant_when_compiled, runs_only_its_class
 
 
-class Form(NamedTuple):
+class GateFormula(NamedTuple):
     """A gate as a fused activation. ``limit`` and ``alpha`` name the attributes that hold them."""
 
     uses_act_fn: bool  # otherwise it is silu
@@ -32,13 +32,13 @@ class Form(NamedTuple):
     interleaved: bool = False
 
 
-_FORMS = {
-    "default": Form(uses_act_fn=True),
-    "DeepSeek-V4": Form(uses_act_fn=True, limit="limit"),
-    "GLM-5": Form(uses_act_fn=False, limit="swiglu_limit"),
-    "gpt-oss": Form(uses_act_fn=False, limit="limit", alpha="alpha", up_offset=1.0, interleaved=True),
-    "gpt-oss in halves": Form(uses_act_fn=False, limit="limit", alpha="alpha", up_offset=1.0),
-    "MiniMax-M3": Form(uses_act_fn=False, limit="swiglu_limit", alpha="swiglu_alpha", up_offset=1.0),
+_FORMULAS = {
+    "default": GateFormula(uses_act_fn=True),
+    "DeepSeek-V4": GateFormula(uses_act_fn=True, limit="limit"),
+    "GLM-5": GateFormula(uses_act_fn=False, limit="swiglu_limit"),
+    "gpt-oss": GateFormula(uses_act_fn=False, limit="limit", alpha="alpha", up_offset=1.0, interleaved=True),
+    "gpt-oss in halves": GateFormula(uses_act_fn=False, limit="limit", alpha="alpha", up_offset=1.0),
+    "MiniMax-M3": GateFormula(uses_act_fn=False, limit="swiglu_limit", alpha="swiglu_alpha", up_offset=1.0),
 }
 _ACTIVATION_CLASSES: dict[str, Function] = {
     "torch.nn.modules.activation.GELU": "gelu",
@@ -60,29 +60,29 @@ def activation_of(module: Any) -> tuple[Activation | Callable[[Tensor], Tensor],
         return act_fn if function is None else _UNGATED[function], False
 
     gate = module._apply_gate  # Read from the instance, so that torch.compile notices a replacement there.
-    name = None if "_apply_gate" in module.__dict__ else _form_of(type(module)._apply_gate)
+    name = None if "_apply_gate" in module.__dict__ else _formula_of(type(module)._apply_gate)
     if name == "default" and not module.is_concatenated:
         raise ValueError(
             f"{type(module).__name__} declares gate and up interleaved (is_concatenated=False), but its _apply_gate "
             "takes them in halves. Give it an _apply_gate that matches its layout."
         )
     if name is not None:
-        form = _FORMS[name]
-        function = _function_of(module.act_fn) if form.uses_act_fn else "silu"
-        fused = None if function is None else _fused(form, function, module)
+        formula = _FORMULAS[name]
+        function = _function_of(module.act_fn) if formula.uses_act_fn else "silu"
+        fused = None if function is None else _fused(formula, function, module)
         if fused is not None:
-            return fused, form.interleaved
+            return fused, formula.interleaved
     return gate, False
 
 
-def _fused(form: Form, function: Function, settings: Any) -> Activation | None:
-    if form.limit is None:
+def _fused(formula: GateFormula, function: Function, settings: Any) -> Activation | None:
+    if formula.limit is None:
         return _GATED[function]
-    limit = getattr(settings, form.limit)
-    alpha = 1.0 if form.alpha is None else getattr(settings, form.alpha)
+    limit = getattr(settings, formula.limit)
+    alpha = 1.0 if formula.alpha is None else getattr(settings, formula.alpha)
     if not (isinstance(limit, (int, float)) and isinstance(alpha, (int, float)) and limit > 0):
         return None  # a tensor, which may be learned, or a value that stands for "off"
-    return Activation(function, True, float(alpha), float(limit), form.up_offset)
+    return Activation(function, True, float(alpha), float(limit), formula.up_offset)
 
 
 def _function_of(act_fn: Any) -> Function | None:
@@ -131,12 +131,14 @@ def _function_of_class(cls: type, forward: Any) -> Function | None:
 
 
 @_decided_once
-def _form_of(gate: Any) -> str | None:
+def _formula_of(gate: Any) -> str | None:
     if not is_transformers_own(gate):
         return None
     # A new thread is outside the caller's inference mode, autocast, checkpointing and tracing.
     with ThreadPoolExecutor(1) as thread:
-        return next((name for name, form in _FORMS.items() if thread.submit(_agrees, gate, form).result()), None)
+        return next(
+            (name for name, formula in _FORMULAS.items() if thread.submit(_agrees, gate, formula).result()), None
+        )
 
 
 class StandIn:
@@ -149,24 +151,24 @@ class StandIn:
         raise LookupError(name)
 
 
-def _agrees(gate: Callable[[Any, Tensor], Tensor], form: Form) -> bool:
+def _agrees(gate: Callable[[Any, Tensor], Tensor], formula: GateFormula) -> bool:
     """In values and gradients, on every pair of inputs from 0.01 to 10,000 of either sign, with unusual settings."""
     magnitudes = torch.logspace(-2, 4, 32, dtype=torch.float32, device="cpu")
     values = torch.cat([-magnitudes, magnitudes])
     pairs = torch.cartesian_prod(values, values).view(-1, 4, 2)
-    z = (pairs if form.interleaved else pairs.mT).flatten(1).requires_grad_()
+    z = (pairs if formula.interleaved else pairs.mT).flatten(1).requires_grad_()
     trials: tuple[tuple[Function, float, float], ...] = ("gelu", 1.3, 0.6), ("relu2", 45.0, 1.9), ("silu", math.inf, 1)
     for function, limit, alpha in trials:
-        named = {name: value for name, value in ((form.limit, limit), (form.alpha, alpha)) if name is not None}
+        named = {name: value for name, value in ((formula.limit, limit), (formula.alpha, alpha)) if name is not None}
         act_fn = partial(activate, activation=_UNGATED[function], interleaved=False)
-        settings = StandIn({**named, "act_fn": act_fn} if form.uses_act_fn else named)
-        fused = _fused(form, function if form.uses_act_fn else "silu", settings)
+        settings = StandIn({**named, "act_fn": act_fn} if formula.uses_act_fn else named)
+        fused = _fused(formula, function if formula.uses_act_fn else "silu", settings)
         assert fused is not None
-        expected = activate(z, fused, form.interleaved)
+        expected = activate(z, fused, formula.interleaved)
         try:
             actual = gate(settings, z)
             torch.testing.assert_close(actual, expected)
             torch.testing.assert_close(torch.autograd.grad(actual.sum(), z), torch.autograd.grad(expected.sum(), z))
-        except Exception:  # Whatever it needed or computed, it is not this form.
+        except Exception:  # Whatever it needed or computed, it is not this formula.
             return False
     return True

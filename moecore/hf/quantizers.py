@@ -15,7 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moecore import packed
 from moecore.expert_bank import has_experts_interface
-from moecore.hf.checkpoint import Origins, Reader, state_to_save
+from moecore.hf.checkpoint import Reader, SourceTensors, state_to_save
 from moecore.hf.forward import NAME, matrix_names
 from moecore.weights.format import Block
 
@@ -38,7 +38,7 @@ class _PacksExperts:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.origins = Origins()
+        self.sources = SourceTensors()
         self._conversions: list[Any] = []
 
     def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
@@ -55,7 +55,7 @@ class _PacksExperts:
             self._conversions = getattr(model, "_weight_conversions", None)  # type: ignore[assignment]
         model._weight_conversions = self._conversions
         try:
-            return state_to_save(model, self.origins), {}
+            return state_to_save(model, self.sources), {}
         finally:
             model._weight_conversions = []  # The names are final, and save_pretrained must not convert them again.
 
@@ -67,14 +67,14 @@ class Quantizer(_PacksExperts, HfQuantizer):
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(StoredConfig(settings), pre_quantized=True)
-        self.origins.blocks = list(_blocks(settings))
+        self.sources.blocks = list(_blocks(settings))
         four_bits = any(word in repr(settings).lower() for word in ("fp4", "int4", "nf4", "'num_bits': 4"))
         self.expert_bits = 4 if four_bits else 8
 
     @property
     def is_qat_trainable(self) -> bool:
         """Trainer may train the rest of a model in which only the experts are quantised."""
-        return not self.origins.dense
+        return not self.sources.dense
 
     def is_serializable(self) -> bool:
         return True
@@ -151,9 +151,9 @@ def take_over_loading() -> None:
             return load(model=model, state_dict=state_dict, load_config=load_config, **kwargs)
         # ModelOpt's older checkpoints say nothing in config.json.
         packer = quantizer or Quantizer({"quant_method": "modelopt"})
-        packer.origins.dtype = load_config.dtype
+        packer.sources.dtype = load_config.dtype
         to_nf4 = packer.matrices(model) if isinstance(packer, FourBitQuantizer) else []
-        reader = Reader(model, state_dict, load_config, packer.origins, to_nf4)
+        reader = Reader(model, state_dict, load_config, packer.sources, to_nf4)
         report, index = load(model=model, state_dict=reader.rest, load_config=load_config, **kwargs)
         report.missing_keys -= reader.load_experts(report.missing_keys)
         if quantizer is None and reader.found_any:

@@ -22,7 +22,7 @@ from moecore.weights import LoRA
 _warned: set[str] = set()
 
 
-def watch() -> None:
+def adapt_when_used() -> None:
     """Look out for wrappers, so that it does not matter which of PEFT and moecore is imported first."""
     nn.modules.module.register_module_module_registration_hook(_on_registration)
 

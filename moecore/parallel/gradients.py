@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.nn.utils import get_total_norm  # Bound here, before stock.py wraps it.
+from torch.nn.utils import get_total_norm  # Bound here, before torch_patches.py wraps it.
 
 from moecore.parallel.ownership import local_parts
 

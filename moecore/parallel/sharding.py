@@ -12,12 +12,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from moecore.parallel import stock
+from moecore.parallel import torch_patches
 from moecore.parallel.agreement import Identity, require_agreement
 from moecore.parallel.dispatch import Dispatcher
 from moecore.parallel.experts import WIDTH_AXES, Sharding
-from moecore.parallel.holders import Holder, find_holders
 from moecore.parallel.layout import Dimension, Layout
+from moecore.parallel.shardable import ShardableLayer, find_shardable_layers
 from moecore.parallel.transports import Transport
 from moecore.parallel.transports.all_to_all import MAX_CHUNKS, AllToAll
 from moecore.parallel.transports.peer import Peer
@@ -64,45 +64,45 @@ def shard_experts(
         raise TypeError(f"mesh must be a DeviceMesh, not {type(mesh).__name__}; DeviceMesh.from_group makes one")
     if mesh.get_coordinate() is None:
         raise ValueError(f"rank {dist.get_rank()} is not in the mesh, which has {mesh.mesh.tolist()}")
-    holders = find_holders(model)
+    layers = find_shardable_layers(model)
     settings: dict[str, object] = {"expert_dim": expert_dim, "replica_dim": replica_dim, "width_dim": width_dim}
     settings |= {"transport": transport, "max_tokens": max_tokens, "chunks": chunks, "force_dispatch": force_dispatch}
-    settings["the MoE layers"] = [holder.name for holder in holders]
-    for holder in holders:
-        settings |= holder.settings()
+    settings["the MoE layers"] = [layer.name for layer in layers]
+    for layer in layers:
+        settings |= layer.settings()
     require_agreement(settings, mesh.get_all_groups())
 
     # From here on the ranks have the same facts, so what one refuses, all do.
-    if not holders:
+    if not layers:
         raise ValueError(f"this {type(model).__name__} holds no moecore.MoE layer, and no transformers experts")
     _check_options(transport, max_tokens, chunks)
     layout = Layout(mesh, {**_expert_roles(expert_dim), "replica": replica_dim, "width": width_dim})
-    for holder in holders:
-        holder.check_kind(mesh)
-        holder.check_sizes(layout)
+    for layer in layers:
+        layer.check_kind(mesh)
+        layer.check_sizes(layout)
     if "node" in layout.dims:
         chunks = chunks or 1  # The ranks of a node pass on each chunk together, so all need the same number.
     carrier: Transport | None = None
     group, blocks = layout.exchange() or (None, [])
     if group is not None and (force_dispatch or group.size() > 1):
-        limit, row_bytes = max_tokens * layout.size("node"), max(map(_row_bytes, holders))
+        limit, row_bytes = max_tokens * layout.size("node"), max(map(_row_bytes, layers))
         carrier = Peer(group, limit, row_bytes, mesh.device_type) if transport == "peer" else AllToAll(group)
 
-    stock.adapt_torch()
+    torch_patches.adapt_torch()
     sharded: dict[nn.Parameter, nn.Parameter] = {}
-    for holder in holders:
-        num_experts = holder.second_matrix().shape[0]
-        for key, whole in holder.parameters().items():
+    for layer in layers:
+        num_experts = layer.second_matrix().shape[0]
+        for key, whole in layer.parameters().items():
             if whole not in sharded:  # Tied parameters stay tied.
                 sharded[whole] = _distribute(whole, layout, WIDTH_AXES.get(key, 0))
-            setattr(holder.bank, key, sharded[whole])
+            setattr(layer.bank, key, sharded[whole])
         number = next(_layer_numbers[tuple(layout.ranks.flatten().tolist())])
-        identity = Identity(f"{holder.name} (sharded layer {number})", number)
-        holder.bank.sharding = Sharding(layout, identity, _dispatcher(layout, carrier, blocks, num_experts), chunks)
-        holder.block.register_forward_pre_hook(_refuse_dtensors)
-        holder.bank.register_load_state_dict_pre_hook(_refuse_another_ranks_part)
-        if not holder.is_layer:
-            holder.bank.tally = Tally(num_experts, "cpu")
+        identity = Identity(f"{layer.name} (sharded layer {number})", number)
+        layer.bank.sharding = Sharding(layout, identity, _dispatcher(layout, carrier, blocks, num_experts), chunks)
+        layer.block.register_forward_pre_hook(_refuse_dtensors)
+        layer.bank.register_load_state_dict_pre_hook(_refuse_another_ranks_part)
+        if not layer.is_moe:
+            layer.bank.tally = Tally(num_experts, "cpu")
     return model
 
 
@@ -117,10 +117,10 @@ def _check_options(transport: str, max_tokens: int, chunks: int | None) -> None:
         raise ValueError(f"transport='peer' moves all of a rank's tokens at once, so it cannot take {chunks=}")
 
 
-def _row_bytes(holder: Holder) -> int:
+def _row_bytes(layer: ShardableLayer) -> int:
     """The most that a token takes to travel, as itself or as its ids and weights."""
-    num_experts, hidden, _ = holder.second_matrix().shape
-    floats = [each.element_size() for each in holder.block.parameters() if each.is_floating_point()]
+    num_experts, hidden, _ = layer.second_matrix().shape
+    floats = [each.element_size() for each in layer.block.parameters() if each.is_floating_point()]
     size = max(floats, default=4)
     return max(hidden * size, 2 * num_experts * max(size, 4))
 
@@ -155,7 +155,7 @@ def _expert_roles(expert_dim: Any) -> dict[str, Dimension]:
 
 
 def _distribute(whole: nn.Parameter, layout: Layout, width_axis: int) -> nn.Parameter:
-    stock.note_replaced(whole)
+    torch_patches.note_replaced(whole)
     part = distribute_tensor(whole.detach().contiguous(), layout.mesh, layout.placements(width_axis))
     return nn.Parameter(part, whole.requires_grad)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from moecore.activations import RowFunction
-from moecore.compat.common import check_shapes, fused_name, unwrapped
+from moecore.compat.common import check_shapes, fused_name, unwrap_lambda
 from moecore.compat.fastmoe.layers import _fmoe_general_global_forward
 from moecore.compat.fastmoe.linear import FMoELinear
 from moecore.compat.fastmoe.views import OneExpertsLinear, with_own_storage
@@ -72,7 +72,7 @@ class Experts(_Expert):
     def __init__(self, num_expert: int, d_model: int, d_hidden: int, activation: RowFunction, layout: Layout) -> None:
         if layout not in ("per_expert", "fused"):
             raise ValueError(f"checkpoint_layout must be per_expert or fused, not {layout!r}")
-        super().__init__(num_expert, d_model, d_hidden, unwrapped(activation), draw=False)
+        super().__init__(num_expert, d_model, d_hidden, unwrap_lambda(activation), draw=False)
         self.num_expert, self.layout = num_expert, layout
         self.register_state_dict_post_hook(_save_in_layout)
         self.reset_parameters()

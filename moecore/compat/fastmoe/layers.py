@@ -78,7 +78,7 @@ class FMoE(Layer):
         self.slice_size: int = 1 if self.slice_group is None else self.slice_group.size()
         self.slice_rank: int = 0 if self.slice_group is None else self.slice_group.rank()
         if world_size != 1:
-            self._spread_over(moe_group, self.num_expert)
+            self._join_expert_group(moe_group, self.num_expert)
         self.experts_fused = expert is None
         self._add_experts(expert)
         options = {"gate_bias": gate_bias} if isinstance(gate, type) and issubclass(gate, NaiveGate) else {}
@@ -108,7 +108,7 @@ class FMoE(Layer):
         first, *others = tree_leaves(moe_inp)
         if any(each.shape[0] != first.shape[0] for each in others):
             raise ValueError(f"the inputs must have equally many rows, not {[len(each) for each in (first, *others)]}")
-        if self._spread is not None:
+        if self._expert_group is not None:
             ensure_comm(first, self.moe_group)
             self._describe()
         slicing = self.slice_rank, self.slice_size, self.slice_group
@@ -130,12 +130,12 @@ class FMoE(Layer):
         return tree_map(lambda each: AllGather.apply(each, *slicing), y) if self.slice_size > 1 else y
 
     def _describe(self, experts: nn.Module | None = None) -> None:
-        assert self._spread is not None
-        self._spread.describe(experts, {"num_expert": self.num_expert, "gate": type(self.gate).__name__})
+        assert self._expert_group is not None
+        self._expert_group.describe(experts, {"num_expert": self.num_expert, "gate": type(self.gate).__name__})
 
     def _compute(self, x: Any, expert_ids: Tensor, weights: Tensor) -> Any:
-        if self._spread is not None:
-            self._spread.of_each_rank([], weights.device)
+        if self._expert_group is not None:
+            self._expert_group.of_each_rank([], weights.device)
 
         def weighted_sum(y_SH: Tensor) -> Tensor:
             return torch.bmm(weights.unsqueeze(1).to(y_SH.dtype), y_SH.unflatten(0, weights.shape)).squeeze(1)

@@ -62,9 +62,9 @@ class FMoETransformerMLP(FMoE):
         dtype = autocast_dtype(x)
         x = x.to(parameter_dtype(self.experts, x.dtype)) if dtype is None else autocast_to(x, dtype)
         weights = weights if weights.dtype == x.dtype else weights.float()
-        if self._spread is None:
+        if self._expert_group is None:
             return self.experts(x, expert_ids, weights)
-        return self._spread.run(self.experts, x, expert_ids, weights)
+        return self._expert_group.run(self.experts, x, expert_ids, weights)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if isinstance(self.experts, Experts):

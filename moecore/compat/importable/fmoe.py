@@ -1,5 +1,5 @@
 """What ``import fmoe`` finds in a child process, which inherits its parent's search path but no import hook."""
 
-from moecore.compat.names import become
+from moecore.compat.names import replace_module
 
-become(__name__)
+replace_module(__name__)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moecore.activations import RowFunction
-from moecore.compat.common import fused_name, unwrapped
+from moecore.compat.common import fused_name, unwrap_lambda
 from moecore.functional import experts
 from moecore.initialization import SelfInitializing
 
@@ -30,7 +30,7 @@ class BuiltInExperts(SelfInitializing):
         """
         if weights is not None:
             return self._compute(self if whole is None else SimpleNamespace(**whole()), x, ctx, weights)
-        shared = partial(ctx._spread.gather, self) if self.sharded_count > 1 else None
+        shared = partial(ctx._expert_group.gather, self) if self.sharded_count > 1 else None
         expert_ids = torch.arange(x.shape[0], device=x.device).repeat_interleave(x.shape[1]).unsqueeze(1)
         ones = torch.ones_like(expert_ids, dtype=x.dtype)
         return BuiltInExperts.forward(self, x.flatten(0, 1), expert_ids, ones, shared).unflatten(0, x.shape[:2])
@@ -59,7 +59,7 @@ class FusedExpertsNetwork(BuiltInExperts):
             if activation_fn is not None:
                 raise ValueError("give activation_fn or activation_fn_with_self, not both")
             activation_fn = partial(_with_module, activation_fn_with_self, self)
-        self.activation_fn = F.relu if activation_fn is None else unwrapped(activation_fn)
+        self.activation_fn = F.relu if activation_fn is None else unwrap_lambda(activation_fn)
         self.model_dim, self.output_dim = model_dim, output_dim or model_dim
         if hidden_size_per_expert % sharded_count:
             raise ValueError(f"{sharded_count} processes cannot share {hidden_size_per_expert=} evenly")
@@ -118,7 +118,7 @@ class LlamaFFNNetwork(BuiltInExperts):
         activation_fn: RowFunction = F.silu,
     ) -> None:
         super().__init__()
-        self.activation_fn, self.sharded_count = unwrapped(activation_fn), sharded_count
+        self.activation_fn, self.sharded_count = unwrap_lambda(activation_fn), sharded_count
         self.sizes = num_experts_per_device, model_dim, hidden_size_per_expert
         length = -(-math.prod(self.sizes) // sharded_count)
         self.W_fc1, self.W_fc2, self.W_fc3 = (nn.Parameter(torch.empty(length)) for _ in range(3))

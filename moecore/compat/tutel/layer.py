@@ -85,7 +85,7 @@ class MOELayer(Layer, SelfInitializing):
         named = {"data": 1, "auto": 1, "model": self.sharded_count}
         self.adaptive_degree = self._valid_degree(named.get(parallel_type) or int(parallel_type.partition(":")[2]))
         if self.world_size > 1:
-            self._spread_over(group, self.num_local_experts, self.sharded_count)
+            self._join_expert_group(group, self.num_local_experts, self.sharded_count)
         self.register_buffer("_num_global_experts", torch.tensor(self.num_global_experts))
 
         gate_seed, expert_seed, last_seed = (*(seeds or ()), None, None, None)[:3]
@@ -181,11 +181,13 @@ class MOELayer(Layer, SelfInitializing):
         with without_autocast(x):
             self._chosen_ids, weights, scores, l_aux = self._choose(gate, x, top_k)
         expert_ids, factor = self._chosen_ids, gate.capacity_factor if capacity_factor is None else capacity_factor
-        if (spread := self._spread) is not None:
-            spread.describe(self.experts, {"num_global_experts": self.num_global_experts, "model_dim": self.model_dim})
+        if (expert_group := self._expert_group) is not None:
+            expert_group.describe(
+                self.experts, {"num_global_experts": self.num_global_experts, "model_dim": self.model_dim}
+            )
         if factor or not built_in:
             places = routing.queue(expert_ids, scores, self.batch_prioritized_routing)
-            tokens = spread.largest(x.shape[0], x.device) if spread and inequivalent_tokens else x.shape[0]
+            tokens = expert_group.largest(x.shape[0], x.device) if expert_group and inequivalent_tokens else x.shape[0]
             # Only padded experts need the longest queue, which is a read from the device.
             longest = None if built_in or factor > 0 else int(limit.count(expert_ids, self.num_global_experts).max())
             alignment = self._alignment(megablocks_size)
@@ -195,7 +197,7 @@ class MOELayer(Layer, SelfInitializing):
         if built_in:
             y = self._run_built_in(x, expert_ids, weights)
         else:
-            capacity = spread.largest(capacity, x.device) if spread else capacity  # Every rank pads alike.
+            capacity = expert_group.largest(capacity, x.device) if expert_group else capacity  # Every rank pads alike.
             critical = self.num_global_experts, *(each.unbind(1) for each in (expert_ids, places, weights)), capacity
             outputs = self._run_padded(routing.fast_encode(x, critical, self.is_postscore).unflatten(2, token_shape))
             y = routing.fast_decode(outputs.flatten(2), critical, self.is_postscore).unflatten(1, outputs.shape[2:])
@@ -228,8 +230,10 @@ class MOELayer(Layer, SelfInitializing):
 
     def _run_built_in(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         compute: Callable[..., Tensor] = self.experts
-        if self._spread is not None:
-            compute = partial(self._spread.run, compute, chunks=self.a2a_ffn_overlap_degree, two_levels=self.use_2dh)
+        if self._expert_group is not None:
+            compute = partial(
+                self._expert_group.run, compute, chunks=self.a2a_ffn_overlap_degree, two_levels=self.use_2dh
+            )
         if self.is_postscore:
             return compute(x, expert_ids, weights)
         scaled, slots = (x.unsqueeze(1) * weights.unsqueeze(2)).flatten(0, 1).to(x.dtype), expert_ids.reshape(-1, 1)
@@ -242,7 +246,7 @@ class MOELayer(Layer, SelfInitializing):
         slot travels, and the experts gather each other's parameters.
         """
         degree = 1 if isinstance(self.experts, BuiltInExperts) else self.adaptive_degree
-        if self._spread is None or degree == 0:
+        if self._expert_group is None or degree == 0:
             return self.experts(batch, self)
         num_experts, capacity = batch.shape[:2]
         slots = capacity * degree // self.sharded_count

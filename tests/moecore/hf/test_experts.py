@@ -252,7 +252,7 @@ def test_a_gate_of_a_later_release_is_judged_by_what_it_does(formula, form):
     namespace = {"__name__": "transformers.models.later.modeling_later"}
     exec(f"def _apply_gate(self, z):\n gate, up = z.chunk(2, -1)\n return {formula}", namespace)
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
-        assert gates._form_of(namespace["_apply_gate"]) == form
+        assert gates._formula_of(namespace["_apply_gate"]) == form
 
 
 @pytest.mark.parametrize("model", ["mixtral", "gpt_oss", "nemotron_h"])

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moecore.compat.collectives import world_as_grid
-from moecore.parallel import ownership, stock
+from moecore.parallel import ownership, torch_patches
 from moecore.parallel.agreement import Identity
 from moecore.parallel.dispatch import Dispatcher
 from moecore.parallel.exchange import all_to_all
@@ -24,7 +24,7 @@ from moecore.torch_private import wrap
 _layers_built: dict[dist.ProcessGroup, list[int]] = defaultdict(lambda: [0])
 
 
-class Spread:
+class ExpertGroup:
     """Each rank has ``local_experts`` experts, or ``sharing`` consecutive ranks store a slice each of one.
 
     Building one sends nothing, because those libraries let one rank build a layer alone.
@@ -38,10 +38,10 @@ class Spread:
         built = _layers_built[group]
         self._identity = Identity(f"the layer that was built as number {built[0]}", built[0], built=built)
         built[0] += 1
-        stock.adapt_torch()
+        torch_patches.adapt_torch()
         _guard_distributed_checkpoints()
 
-    def __deepcopy__(self, memo: object) -> Spread:
+    def __deepcopy__(self, memo: object) -> ExpertGroup:
         return self  # A process group cannot be copied.
 
     def declare(self, layer: nn.Module) -> None:

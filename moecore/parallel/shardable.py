@@ -15,7 +15,7 @@ from moecore.layer import MoE
 from moecore.parallel.layout import Layout
 
 
-class Holder(NamedTuple):
+class ShardableLayer(NamedTuple):
     """A ``moecore.MoE``, or a transformers block, and the module in it whose parameters have the experts first."""
 
     name: str
@@ -23,12 +23,12 @@ class Holder(NamedTuple):
     bank: Any
 
     @property
-    def is_layer(self) -> bool:
+    def is_moe(self) -> bool:
         return isinstance(self.block, MoE)
 
     def second_matrix(self) -> Any:
         """[E, H, I]"""
-        name = "w_out" if self.is_layer else "down_proj"
+        name = "w_out" if self.is_moe else "down_proj"
         matrix: Any = packed.matrix(self.bank, name)
         return (
             matrix.mT
@@ -38,7 +38,7 @@ class Holder(NamedTuple):
 
     def parameters(self) -> dict[str, nn.Parameter]:
         own = self.bank.named_parameters(recurse=False)
-        return {name: each for name, each in own if self.is_layer or "_proj" in name}
+        return {name: each for name, each in own if self.is_moe or "_proj" in name}
 
     def settings(self) -> dict[str, str]:
         """What all the ranks must agree on."""
@@ -61,15 +61,15 @@ class Holder(NamedTuple):
 
     def check_kind(self, mesh: DeviceMesh) -> None:
         name, bank = self.name, self.bank
-        if self.is_layer and not isinstance(bank, ExpertBank):
+        if self.is_moe and not isinstance(bank, ExpertBank):
             raise NotImplementedError(
                 f"{name} has your own expert modules, which cannot be sharded. Pass shard_experts the other layers"
             )
         if any(isinstance(parameter, DTensor) for parameter in self.parameters().values()):
             raise ValueError(f"the experts of {name} are sharded already. Call shard_experts once, before fully_shard")
-        if self.is_layer and type(bank) is not ExpertBank:
+        if self.is_moe and type(bank) is not ExpertBank:
             raise NotImplementedError(f"the experts of {name} are a {type(bank).__name__}, which cannot be sharded")
-        if not self.is_layer and bank.config._experts_implementation != "moecore":
+        if not self.is_moe and bank.config._experts_implementation != "moecore":
             raise ValueError(
                 f"{name} does not run on moecore. Call moecore.hf.register(), and give from_pretrained or from_config "
                 'experts_implementation="moecore"'
@@ -86,8 +86,8 @@ class Holder(NamedTuple):
                 f"{name} has {num_experts} experts, which leaves some of {nodes * ranks} ranks with none. Use a mesh "
                 "with another dimension, and give that as width_dim or replica_dim"
             )
-        if "width" in layout.dims and (packed.layouts(self.bank) or not self.is_layer):
-            kind = "quantised" if self.is_layer else "a transformers model's"
+        if "width" in layout.dims and (packed.layouts(self.bank) or not self.is_moe):
+            kind = "quantised" if self.is_moe else "a transformers model's"
             raise NotImplementedError(f"width_dim cannot split {name}: {kind} experts are sharded whole")
         if parts == 1:
             return
@@ -102,11 +102,11 @@ class Holder(NamedTuple):
             )
 
 
-def find_holders(model: nn.Module) -> list[Holder]:
-    holders = []
+def find_shardable_layers(model: nn.Module) -> list[ShardableLayer]:
+    layers = []
     for name, module in model.named_modules():
         if isinstance(module, MoE):
-            holders.append(Holder(name or "the layer", module, module.bank))
+            layers.append(ShardableLayer(name or "the layer", module, module.bank))
         elif has_experts_interface(module):
-            holders.append(Holder(name or "the experts", model.get_submodule(name.rpartition(".")[0]), module))
-    return holders
+            layers.append(ShardableLayer(name or "the experts", model.get_submodule(name.rpartition(".")[0]), module))
+    return layers
