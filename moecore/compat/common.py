@@ -58,9 +58,8 @@ class Layer(nn.Module):
     _expert_group: ExpertGroup | None = None
 
     def _join_expert_group(self, group: Any, local_experts: int, sharing: int = 1) -> None:
-        from moecore.compat.expert_group import (
-            ExpertGroup,  # It takes a second to import, which one process can do without.
-        )
+        # It takes a second to import, which one process can do without.
+        from moecore.compat.expert_group import ExpertGroup
 
         self._expert_group = ExpertGroup(group, local_experts, sharing)
         self._expert_group.declare(self)

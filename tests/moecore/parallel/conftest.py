@@ -3,7 +3,8 @@ import pytest
 from tests.ranks import Ranks
 
 
-@pytest.fixture(scope="package")
+# Not for longer: each group that a test has made leaves a thread that polls.
+@pytest.fixture(scope="module")
 def on_ranks():
     """`on_ranks(size, function, *arguments)` calls the function in each process of a gloo group of that size."""
     groups = {}
