@@ -39,8 +39,8 @@ def _built_in_routers(layer: MoE) -> list[Router]:
 def aux_loss(model: nn.Module) -> Tensor:
     """The routers' losses from the last forward pass, each times its coefficient, summed. Add it to the loss.
 
-    Call it after the forward pass and before the backward pass. Until the next forward pass it gives the same value.
-    A call of a layer gets its share of the gradient only if its output is in the same backward pass.
+    Call it after the forward pass and before the backward pass. A call of a layer gets its share of the gradient only
+    if its output is in the same backward pass, which takes any other call out of the value too.
     """
     layers = list(_layers(model).values())
     accounts = [total.Account(layer.ledger, layer.training, layer.router) for layer in layers]

@@ -8,9 +8,10 @@ so a call costs no more than it would through torch's name.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Collection
 from datetime import timedelta
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -34,6 +35,21 @@ is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 def node_number(node: Any) -> int:
     """Autograd numbers a thread's nodes in the order in which they are made."""
     return node._sequence_nr()
+
+
+def enclosing_node() -> Any:
+    """The node of the autograd function whose ``forward`` is running, as in a reentrant checkpoint or compiled code.
+
+    None if no such function is a part of a graph. torch hands the node to that ``forward`` alone, as ``ctx``.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            ctx = frame.f_locals.get("ctx")
+            if isinstance(ctx, torch.autograd.function.BackwardCFunction) and ctx.next_functions:
+                return ctx
+        frame = frame.f_back
+    return None
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:

@@ -16,6 +16,7 @@ from moecore.routing.tally import in_backward_pass
 from moecore.torch_private import (
     after_backward_pass,
     backward_pass_id,
+    enclosing_node,
     is_forward_grad_enabled,
     node_number,
     pass_retains_graph,
@@ -23,9 +24,6 @@ from moecore.torch_private import (
     running_node,
     will_execute_node,
 )
-
-# A reentrant checkpoint does not show when its output is dropped, so its calls could pile up without end.
-_MOST_CALLS_REPORTED = 2**14
 
 _serials = itertools.count()
 LEDGERS: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
@@ -37,7 +35,6 @@ class Graph:
 
     loss: Tensor | None
     sources: Sequence[Tensor]
-    gate: Callable[[], Any] = lambda: None
 
 
 @dataclass(eq=False)
@@ -49,9 +46,17 @@ class Call:
     has_graph: bool
     era: int
     is_eager: bool = False  # Neither compiled nor in a reentrant checkpoint.
-    is_alive: Callable[[], object] = lambda: True
     graph: Callable[[], Graph | None] = lambda: None
+    node: Callable[[], Any] = lambda: None  # The autograd node that leads to the loss. It lives as long as the output.
+    has_node: bool = False
+    trained: bool = False  # A backward pass has given its loss a gradient.
     reported: bool = False
+
+    def follow(self, node: Any) -> Call:
+        if node is not None:
+            self.node, self.has_node = weakref.ref(node), True
+            vars(node).setdefault("moecore_calls", []).append(self)
+        return self
 
 
 @dataclass(eq=False)
@@ -100,21 +105,27 @@ class Ledger:
     def gate(self, y: Tensor, loss: Tensor, training: bool, router: Sequence[Tensor], x: Tensor) -> Tensor:
         """Record a call with gradients, and return ``y`` with its gate. ``router`` holds the trainable parameters."""
         graph = Graph(loss, [*router, x] if x.requires_grad and x.is_leaf else router)
-        reference = weakref.ref(graph)
-        period = self.enter(Call(loss.detach(), training, True, Ledger.era, True, reference, reference), graph)
+        call = Call(loss.detach(), training, True, Ledger.era, True, weakref.ref(graph))
+        period = self.enter(call, graph)
         if not loss.requires_grad:
             return y
         # The gate holds a number, so that a period ends with the sum that collected it, as it does in compiled code.
-        return _Gate.apply(y, loss, (self, -1 if period is None else period.serial, training, bool(router)), graph)
+        claim = self, -1 if period is None else period.serial, training, bool(router)
+        return _Gate.apply(y, loss, claim, call, graph)
 
     def defer(self, loss: Tensor, training: bool) -> None:
         """Record a call inside a reentrant checkpoint, which gets its graph and its gate when it is repeated."""
-        period = self.enter(Call(loss, training, True, Ledger.era))
-        if not in_backward_pass():
+        if in_backward_pass():
+            if self._nested is None or self._nested[0] == backward_pass_id():
+                self._nested = backward_pass_id(), self._period_being_repeated()
+                after_backward_pass(lambda: setattr(self, "_nested", None))
+            return
+        node = enclosing_node()
+        if node is None and any(call.node() is not None for call in self.period.calls):
+            self.set_aside(loss, training)  # The checkpoint is under no_grad, and not in a frozen part of the model.
+        else:
+            self.enter(Call(loss, training, True, Ledger.era).follow(node))
             self.period.reentrant = True
-        elif self._nested is None or self._nested[0] == backward_pass_id():
-            self._nested = backward_pass_id(), period
-            after_backward_pass(lambda: setattr(self, "_nested", None))
 
     def enter(self, call: Call, graph: Graph | None = None) -> Period | None:
         """The period of a new call, or of the one that a checkpoint is repeating."""
@@ -133,11 +144,17 @@ class Ledger:
             calls.clear()
         calls.append(call)
         if len(calls) > self._prune_at:
-            calls[:] = [each for each in calls[-_MOST_CALLS_REPORTED:] if each is call or each.is_alive()]
+            calls[:] = [each for each in calls if each is call or each.node() is not None]
             self._prune_at = 2 * len(calls) + 16
         return self.period
 
     def _period_being_repeated(self) -> Period | None:
+        period = self._find_period_being_repeated()
+        if self.attached is not None or (period is not None and period.gradient is not None):
+            _note_trained()
+        return period
+
+    def _find_period_being_repeated(self) -> Period | None:
         if self._nested is not None and self._nested[0] != backward_pass_id():
             return self._nested[1]  # A checkpoint in a checkpoint: its node was made in the backward pass.
         node = running_node()
@@ -152,12 +169,14 @@ class Ledger:
         if self.attached is not None:
             if not training:
                 return None
+            _note_trained()
             return self.attached.to(loss) if isinstance(self.attached, Tensor) else torch.full_like(loss, self.attached)
         period = self.periods.get(serial)
         if period is None or not (training or period.includes_evaluation):
             return None
         if period.gradient is not None:
             period.claimed = True
+            _note_trained()
             return period.gradient.to(loss)
         period.missed_in = backward_pass_id()
         # A pass that builds a graph, as a gradient penalty's does, is a part of the forward pass.
@@ -177,22 +196,31 @@ class Ledger:
         return None
 
 
+def _note_trained() -> None:
+    """Mark the running node's calls, unless this pass is a partial one or another may follow through the same graph."""
+    if pass_wants_all_gradients() and not pass_retains_graph():
+        for call in getattr(running_node(), "moecore_calls", ()):
+            call.trained = True
+
+
 class _Gate(torch.autograd.Function):
     """Passes ``y`` on without a copy. Its backward step also gives ``loss`` the gradient that it is owed."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, loss: Tensor, claim: tuple[Ledger, int, bool, bool], graph: Graph) -> Tensor:
+    def forward(
+        ctx: Any, y: Tensor, loss: Tensor, claim: tuple[Ledger, int, bool, bool], call: Call, graph: Graph
+    ) -> Tensor:
         ctx.claim, ctx.graph, ctx.like = claim, graph, loss.detach()
-        graph.gate = weakref.ref(ctx)
+        call.follow(ctx)
         return y.detach()  # Not a view of y to autograd, which would forbid changing it in place.
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         if not pass_retains_graph():
             # A used graph's nodes are tied to their stream, and would break a later CUDA graph capture.
             ctx.graph.loss, ctx.graph.sources = None, ()
         ledger, *claim = ctx.claim
-        return dy, ledger.owed(*claim, ctx.like), None, None
+        return dy, ledger.owed(*claim, ctx.like), None, None, None
 
 
 def in_reentrant_checkpoint() -> bool:

@@ -16,12 +16,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from moecore.ledger import total
 from moecore.ledger.book import LEDGERS, Call, Ledger, Period, in_reentrant_checkpoint
 from moecore.routing.tally import PYTHON_OPERATOR, in_backward_pass
-from moecore.torch_private import is_tracing_a_checkpoint
+from moecore.torch_private import enclosing_node, is_tracing_a_checkpoint
 
 _receipts = itertools.count()
 _collected: dict[int, list[Period]] = {}  # The periods of each compiled sum, for as long as its graph lives.
@@ -48,12 +47,17 @@ def collect(accounts: Sequence[total.Account], expected: bool, like: Tensor, tra
 
 @torch.compiler.allow_in_graph
 def _record(y: Tensor, loss: Tensor, handle: Any, training: bool, with_grad: bool, router_trains: bool) -> Tensor:
-    ticket, handle.entered = _operators.enter_call(
-        loss.detach(), handle, training, with_grad, _zeros("entered", handle)
-    )
     if with_grad and loss.requires_grad:
-        y = _Gate.apply(y, loss, ticket, (handle, training, router_trains))
+        y = _Gate.apply(y, loss, (handle, training, router_trains))
+    else:
+        _enter(loss, handle, training, with_grad, has_gate=False)
     return y + handle.entered.to(y.dtype)
+
+
+def _enter(loss: Tensor, handle: Any, training: bool, with_grad: bool, has_gate: bool) -> Tensor:
+    after = _zeros("entered", handle)
+    ticket, handle.entered = _operators.enter_call(loss.detach(), handle, training, with_grad, has_gate, after)
+    return ticket
 
 
 @torch.compiler.allow_in_graph
@@ -70,15 +74,16 @@ def _zeros(name: str, *handles: Tensor) -> list[Tensor]:
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, loss: Tensor, ticket: Tensor, claim: tuple[Tensor, bool, bool]) -> Tensor:
-        ctx.save_for_backward(ticket, loss)
+    def forward(ctx: Any, y: Tensor, loss: Tensor, claim: tuple[Tensor, bool, bool]) -> Tensor:
+        handle, training, _ = claim
+        ctx.save_for_backward(_enter(loss, handle, training, with_grad=True, has_gate=True), loss)
         ctx.claim = claim
         return y.view_as(y)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         handle, *claim = ctx.claim
-        return dy, _operators.owed_gradient(*ctx.saved_tensors, *claim, [dy, *_zeros("paid", handle)]), None, None
+        return dy, _operators.owed_gradient(*ctx.saved_tensors, *claim, [dy, *_zeros("paid", handle)]), None
 
 
 class _Total(torch.autograd.Function):
@@ -98,16 +103,13 @@ class _Total(torch.autograd.Function):
 
 
 def _enter_call(
-    loss: Tensor, handle: Tensor, training: bool, has_graph: bool, after: Sequence[Tensor]
+    loss: Tensor, handle: Tensor, training: bool, has_graph: bool, has_gate: bool, after: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Returns a ticket with the ledger's and the period's numbers, which the backward pass reads, and a zero."""
     ledger, loss = LEDGERS[int(handle)], loss.clone()  # The compiled code reuses the buffer.
     ticket = torch.tensor([int(handle), -1], device="cpu")
     if has_graph:
-        call = Call(loss, training, True, Ledger.era)
-        if not _saved_tensors_are_hooked():
-            storage = StorageWeakRef(ticket.untyped_storage())
-            call.is_alive = lambda: not storage.expired()
+        call = Call(loss, training, True, Ledger.era).follow(enclosing_node() if has_gate else None)
         if (period := ledger.enter(call)) is not None:
             ticket[1] = period.serial
     elif training and in_reentrant_checkpoint():
@@ -115,15 +117,6 @@ def _enter_call(
     elif not in_backward_pass():
         ledger.set_aside(loss, training)
     return ticket, torch.zeros_like(loss)
-
-
-def _saved_tensors_are_hooked() -> bool:
-    """A checkpoint or an offloader takes the ticket away, so that its end does not show the graph's."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("hooked"):
-            return False
-    except RuntimeError:
-        return True
 
 
 def _owed_gradient(
@@ -171,7 +164,7 @@ _operators = torch.ops.moecore
 for _function, _schema, _fake in (
     (
         _enter_call,
-        "(Tensor loss, Tensor handle, bool training, bool has_graph, Tensor[] after) -> (Tensor, Tensor)",
+        "(Tensor loss, Tensor handle, bool training, bool graph, bool gate, Tensor[] after) -> (Tensor, Tensor)",
         lambda loss, *_: (_numbers(2), torch.empty_like(loss)),
     ),
     (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from moecore.torch_private import (
     next_node_number,
     pass_retains_graph,
     pass_wants_all_gradients,
+    trained_parameters,
 )
 
 
@@ -29,6 +31,7 @@ class Account(NamedTuple):
 
 class Collection(NamedTuple):
     value: Tensor
+    calls: list[Call]  # Those that make up the value.
     periods: list[Period]  # Those that get the sum's gradient.
     graphs: list[Graph]
     sources: list[Tensor]
@@ -68,12 +71,13 @@ def collect(accounts: Sequence[Account], expected: bool, with_grad: bool) -> Col
             calls.append(ledger.aside)
         for call in calls:
             fits = call.training == training
-            trains = with_grad and call.has_graph and (call.training or period.includes_evaluation)
-            ranked.append(((call.era, trains, fits, call.has_graph), call))
+            has_graph = call.has_graph and not _was_under_no_grad(call, router)
+            trains = with_grad and has_graph and (call.training or period.includes_evaluation)
+            ranked.append(((call.era, trains, fits, has_graph), call))
             call.reported = True
 
     best = max((rank for rank, _ in ranked), default=None)
-    chosen = [call for rank, call in ranked if rank == best]
+    chosen = _without_unused([call for rank, call in ranked if rank == best])
     if not (chosen or expected):
         return None
     compiled = any(not (call.is_eager or call.has_graph) for call in chosen)
@@ -84,7 +88,25 @@ def collect(accounts: Sequence[Account], expected: bool, with_grad: bool) -> Col
             "when you build the layer, as in MoE(..., balance_loss=0.01)"
         )
     counted = {call.graph() for call in chosen}
-    return Collection(_add_up(chosen), periods, [graph for graph in graphs if graph in counted], sources)
+    return Collection(_add_up(chosen), chosen, periods, [graph for graph in graphs if graph in counted], sources)
+
+
+def _was_under_no_grad(call: Call, router: nn.Module | None) -> bool:
+    """A reentrant checkpoint hides the grad mode. One that is in no graph is under no_grad, or else frozen."""
+    return not (call.is_eager or call.has_node) and router is not None and bool(trained_parameters(router))
+
+
+def _without_unused(calls: list[Call]) -> list[Call]:
+    """Only a backward pass shows which of the outputs that still exist were used."""
+    if not any(call.trained for call in calls):
+        return calls
+    return [call for call in calls if call.trained or not call.has_node]
+
+
+def _correct(collection: Collection) -> None:
+    """After the backward pass, take the calls that it left out from the sum that the user holds."""
+    if len(used := _without_unused(collection.calls)) < len(collection.calls):
+        collection.value.copy_(_add_up(used))
 
 
 def _close(ledger: Ledger, training: bool, collector: int) -> list[Call]:
@@ -94,7 +116,7 @@ def _close(ledger: Ledger, training: bool, collector: int) -> list[Call]:
         period.end = next_node_number()
         period.includes_evaluation = not training and True not in ledger.latest
         latest = [call for call, _ in ledger.latest.values()]
-        period.calls = [call for call in period.calls if call in latest or call.is_alive()]
+        period.calls = [call for call in period.calls if call in latest or call.trained or call.node() is not None]
     period.collector = collector
     return list(period.calls)
 
@@ -157,13 +179,14 @@ class _Total(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        _, periods, graphs, sources = ctx.collection
+        _, _, periods, graphs, sources = ctx.collection
         if not pass_retains_graph():
             ctx.collection = ctx.collection._replace(sources=[])
+            after_backward_pass(partial(_correct, ctx.collection))
         nothing = (None,) * len(ctx.needs_input_grad)
         calls = [call for period in periods for call in period.calls]
-        reached = any(will_run(graph.gate()) for call in calls if (graph := call.graph()) is not None)
-        # The gates of compiled calls and of those in a reentrant checkpoint cannot be seen from here.
+        reached = any(will_run(call.node()) for call in calls if call.is_eager)
+        # The gates of compiled calls and of those in a reentrant checkpoint are hidden inside their nodes.
         if reached or not all(call.is_eager for call in calls):
             pay(periods, gradient)
             if not reached:

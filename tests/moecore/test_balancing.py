@@ -127,7 +127,7 @@ def test_only_the_last_pass_counts(wrap):
     assert_close([logged, total, moecore.aux_loss(model)], [expected] * 3)
 
 
-@pytest.mark.parametrize(("style", "keeps_output"), [("plain", False), ("plain", True), ("checkpoint", True)])
+@pytest.mark.parametrize(("style", "keeps_output"), [("plain", False), *((style, True) for style in WRAPPERS)])
 def test_a_discarded_pass_is_not_reported_for_any_layer(style, keeps_output):
     wrap = WRAPPERS[style]
     model, (old, new) = nn.Sequential(Model(wrap), Model(wrap)), torch.randn(2, 20, 8)
@@ -139,15 +139,46 @@ def test_a_discarded_pass_is_not_reported_for_any_layer(style, keeps_output):
     assert_close(moecore.aux_loss(model), expected + model[1].by_hand(middle)[1])
 
 
-def test_compiled_code_reports_no_discarded_pass_and_keeps_no_graph():
-    layer, x = moecore.MoE(8, 4, 4, 2), torch.randn(20, 8)
-    run, dropped = compiled(layer), torch.randn(20, 8, requires_grad=True)
-    run(dropped), run(dropped * torch.nan)
-    alive = weakref.ref(dropped)
-    del dropped
-    assert alive() is None
-    y = run(x)
-    assert_close((y, moecore.aux_loss(layer)), layer(x, return_loss=True))
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_code_reports_no_discarded_pass_and_keeps_no_graph(backend):
+    torch._dynamo.reset()
+    layer = moecore.MoE(8, 4, 4, 2)
+    run = torch.compile(layer, fullgraph=True, backend=backend)
+    for wrap in WRAPPERS.values():
+        dropped, x = (torch.randn(20, 8, requires_grad=True) for _ in range(2))
+        wrap(run, dropped)
+        alive = weakref.ref(dropped)
+        del dropped
+        assert alive() is None
+        first, second = wrap(run, x), wrap(run, 2 * x)
+        assert_close(moecore.aux_loss(layer), layer(x, return_loss=True)[1] + layer(2 * x, return_loss=True)[1])
+        del first, second
+
+
+@wrappers
+@pytest.mark.parametrize("attached", [False, True])
+def test_the_backward_pass_takes_an_unused_output_out_of_the_value(wrap, attached):
+    model, (old, new) = Model(wrap), torch.randn(2, 20, 8)
+    expected = model.by_hand(new)[1]
+    if attached:
+        moecore.attach_aux_loss(model)
+    kept = model(old)
+    if attached:
+        model(new).sum().backward()
+    else:
+        (model(new).sum() + (logged := moecore.aux_loss(model))).backward()
+        assert_close(logged, expected)
+    assert_close(moecore.aux_loss(model), expected)
+    del kept
+
+
+@wrappers
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_frozen_layer_stays_in_the_value(wrap):
+    frozen, trained = model = nn.Sequential(moecore.MoE(8, 4, 4, 2).requires_grad_(False), moecore.MoE(8, 4, 4, 2))
+    middle, expected = frozen(x := torch.randn(20, 8), return_loss=True)
+    (trained(wrap(frozen, x)).sum() + (logged := moecore.aux_loss(model))).backward()
+    assert_close(logged, expected + trained(middle, return_loss=True)[1])
 
 
 @pytest.mark.parametrize("whole_step", [False, True])

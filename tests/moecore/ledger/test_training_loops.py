@@ -37,7 +37,7 @@ class Model(nn.Module):
         return x.square().mean(), aux
 
 
-def run_a_loop(model, wrap, seed, attached, reports_exactly):
+def run_a_loop(model, wrap, seed, attached):
     draw, plain, kept = random.Random(seed), copy.deepcopy(model), []
 
     def batch():
@@ -56,6 +56,12 @@ def run_a_loop(model, wrap, seed, attached, reports_exactly):
                 kept.append(output)
             yield kind
 
+    def backward(pending):
+        totals, sums, expected = zip(*pending, strict=True)
+        sum(totals).backward()
+        assert_close((moecore.aux_loss(model),) if attached else sums, expected)
+        pending.clear()
+
     for _ in range(2):
         pending = []
         for _ in range(draw.randint(1, 3)):
@@ -67,16 +73,15 @@ def run_a_loop(model, wrap, seed, attached, reports_exactly):
             (scale * (expected + expected_aux)).backward()
             aux = moecore.aux_loss(model)
             assert aux.isfinite()
-            if not seen or (reports_exactly and not {"kept", "dropped", "NaN"} & set(seen)):
+            if not {"kept", "dropped", "NaN"} & set(seen):
                 assert_close(aux, expected_aux)
             if attached:
                 moecore.attach_aux_loss(model, scale)
-            pending.append(scale * (loss + aux))
+            pending.append((scale * (loss + aux), aux, expected_aux))
             if attached or draw.random() < 0.6:
-                sum(pending).backward()
-                pending.clear()
+                backward(pending)
         if pending:
-            sum(pending).backward()
+            backward(pending)
         for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
             assert_close(ours.grad, theirs.grad)
         for each in model, plain:
@@ -96,4 +101,4 @@ def test_random_loops(compiles):
             moecore.attach_aux_loss(model)
         if compiles:
             model.layers[1].compile(fullgraph=True, backend="aot_eager")
-        run_a_loop(model, wrap, seed, attached, reports_exactly=not reentrant)
+        run_a_loop(model, wrap, seed, attached)
