@@ -66,11 +66,14 @@ class ExpertGroup:
         chunks: int = 1,
         two_levels: bool = False,
     ) -> Tensor:
-        compute: Callable[..., Tensor] = experts
+        local: Callable[..., Tensor] = experts
         if self.sharing > 1:
             # Tutel's default: the ranks that share an expert gather it, and each serves a part of the senders.
             expert_ids = expert_ids * self.sharing + self.group.rank() % self.sharing
-            compute = functools.partial(experts, whole=functools.cache(functools.partial(self.gather, experts)))
+            local = functools.partial(experts, whole=functools.cache(functools.partial(self.gather, experts)))
+
+        def compute(x: Tensor, expert_ids: Tensor, weights: Tensor, _max_filled: int) -> Tensor:
+            return local(x, expert_ids, weights)
 
         trains = any(parameter.requires_grad for parameter in experts.parameters())
         dispatcher = self._by_nodes if two_levels else self._dispatcher
