@@ -13,6 +13,7 @@ def loading_sharded(mesh: Any, **options: Any) -> Iterator[None]:
 
     The experts are sharded while the model has no memory, so each rank reads only its own from the checkpoint.
     Quantised experts are packed as they load, and so are read whole and sharded afterwards.
+    With torch 2.6 or 2.7, experts that are stored stacked, like gpt-oss's, need a later transformers than 5.17.
     """
     from transformers import PreTrainedModel
 

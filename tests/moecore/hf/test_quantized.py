@@ -132,6 +132,7 @@ def test_load_in_4bit_makes_the_experts_nf4(name, tmp_path):
     assert torch.equal(again(tokens()).logits, model(tokens()).logits)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="transformers' own MXFP4 loader needs a GPU before torch 2.7")
 def test_other_implementations_and_dequantize_are_left_to_transformers(tmp_path):
     pytest.importorskip("accelerate")
     made.write("gpt_oss", *made.gpt_oss_mxfp4(), tmp_path)

@@ -116,7 +116,8 @@ def test_moecores_own_layer_with_its_router(router):
     assert_close((model(x), moecore.aux_loss(model)), merged[0](x, return_loss=True))
     if router == "copy":
         torch._dynamo.reset()
-        assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), merged(x))
+        # torch 2.6 cannot trace PEFT's outermost wrapper.
+        assert_close(torch.compile(model.get_base_model(), fullgraph=True, backend="aot_eager")(x), merged(x))
     (model(x).sum() + moecore.aux_loss(model)).backward()
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     assert any("router" in name for name in trained) and all(each.grad.any() for each in trained.values())

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import moecore
 from moecore import parallel
-from tests.moecore.parallel.cases import mesh_of, whole
+from tests.moecore.parallel.cases import HAS_FSDP, mesh_of, whole
 
 
 def network():
@@ -69,6 +69,6 @@ def adapters_train_like_one_process(way, format):
 
 def test_adapters_train_like_one_process(on_ranks):
     pytest.importorskip("peft")
-    for way in "expert", "width", "replica", "adapted first", "fsdp":
+    for way in "expert", "width", "replica", "adapted first", *["fsdp"] * HAS_FSDP:
         for format in (None, "int4") if way in ("expert", "fsdp") else (None,):
             on_ranks(2, adapters_train_like_one_process, way, format)

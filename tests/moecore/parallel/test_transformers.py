@@ -1,4 +1,5 @@
 import copy
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
@@ -102,6 +103,8 @@ def loads_and_saves(kind, folder):
 
 @pytest.mark.parametrize(("kind", "held"), [("olmoe", [{3}, {2}]), ("gpt_oss", [{2}, {2}])])
 def test_each_rank_loads_only_its_own_experts_and_the_model_exports_whole(on_ranks, kind, held, tmp_path):
+    if kind == "gpt_oss" and torch.__version__ < "2.8" and version("transformers").startswith("5.17."):
+        pytest.skip("this transformers cannot slice a stack on this torch")
     assert on_ranks(2, loads_and_saves, kind, tmp_path) == held
 
 
