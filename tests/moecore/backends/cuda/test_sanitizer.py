@@ -47,6 +47,12 @@ if __name__ == "__main__":
         for kinds in ("fp8", "mxfp4"), ("nvfp4", "int4-half-zeros"), ("nf4", "int4"), (None, None):
             cases.Variant(cases.Case(*sizes, routing="holes"), kinds, (16, 72)).results()
     cases.Variant(cases.Case(2500, 72, 40, 6, 2), ("fp8", "int4-half-zeros"), (16, 0)).results()
+    for tokens in 2, 150:  # both kinds of short tile
+        cases.Variant(cases.Case(tokens, 328, 200, 100, 3, routing="holes"), ("nf4", "fp8")).results()
+    for sizes in cases.DECODE, cases.LARGE:
+        variant = cases.Variant(cases.Case(*sizes, routing="holes"), (None, "int4"), (8, 8))
+        ids = variant.inputs["expert_ids"]
+        variant.results(max_filled=int(((ids >= 0) & (ids < sizes[3])).sum()))
     variant = cases.Variant(cases.Case(701, 328, 320, 5, 3), ("fp8", "fp8"))
     variant.on_kernels(**variant.inputs, fp8_activations=True)
     for name, count in ("odd", 1500), ("deepseek", 3), ("by-score", 300), ("next", 2100):
