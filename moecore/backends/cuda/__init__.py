@@ -150,6 +150,8 @@ def routed_experts(
 
 def route(operands: dict[str, Tensor], router: RouterSettings) -> Routed:
     """The router of `routed_experts` alone, for experts that need a call of their own."""
+    if "logits" in operands:  # Then x only gives the device and the type, and no kernel would write its gradient.
+        operands = {**operands, "x": operands["x"].detach()}
     results = ops.run(operands, Settings(*_IDENTITY, False, "", 1.0, "", 1.0), router)
     return _routed((results["expert_ids"], results["weights"]), operands, results)
 

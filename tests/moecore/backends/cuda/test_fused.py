@@ -94,6 +94,18 @@ def test_the_router_alone_equals_the_portable_one(name, count, masked, monkeypat
     assert_same(moecore.expert_load(layer), moecore.expert_load(wide))
 
 
+@pytest.mark.parametrize("routes_alone", [False, True])
+@pytest.mark.parametrize("name", ["olmoe", "deepseek", "by-score"])
+def test_logits_from_torch_as_under_autocast(name, routes_alone):
+    layer, x = layer_and_tokens(name, 700, torch.float32)
+    x = x.bfloat16().float()
+    expected = step(in_float32(layer), x)
+    if routes_alone:
+        layer.experts.register_forward_hook(lambda *_: None)
+    layer.forward = torch.autocast("cuda", torch.bfloat16)(layer.forward)
+    assert_near(poisoned(step, layer, x), expected, 0.015)
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_breaks_ties_as_the_portable_router_does(name):
     layer, x = layer_and_tokens(name, 700, coarseness=4)
