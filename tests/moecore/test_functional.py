@@ -230,6 +230,33 @@ def test_auto_warns_once_where_the_kernels_do_not_serve(monkeypatch):
     torch.testing.assert_close(results[1], reference.experts(**inputs))
 
 
+@pytest.mark.gpu
+def test_the_portable_path_seldom_waits_for_the_gpu():
+    inputs = draw(tokens=50, experts=8, top_k=1, device="cuda")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            output_and_gradients(moecore.experts, inputs, backend="torch")
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    # Once for the experts' bounds, and once for each of the three sums over a token's slots.
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_the_portable_path_compiles_on_the_gpu(mode):
+    compiled = torch.compile(moecore.experts, fullgraph=True, mode=mode)
+    inputs = draw(tokens=50, experts=8, dtype=torch.float32, device="cuda")
+    for _ in range(4):
+        inputs["expert_ids"] = torch.randint_like(inputs["expert_ids"], 8)
+        expected = output_and_gradients(moecore.experts, inputs, backend="torch")
+        torch.testing.assert_close(
+            output_and_gradients(compiled, inputs, backend="torch"), expected, rtol=1e-4, atol=1e-4
+        )
+
+
 def test_import_leaves_cuda_and_the_compiler_alone():
     code = "import sys, torch, moecore; print(torch.cuda.is_initialized(), 'torch._dynamo' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "False"]

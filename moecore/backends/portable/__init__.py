@@ -88,4 +88,6 @@ def sort_slots(expert_ids: Tensor, weights: Tensor, num_experts: int) -> tuple[T
     expert_S, slot_S = torch.where(filled_TK, expert_ids, num_experts).flatten().sort(stable=True)
     bounds = torch.searchsorted(expert_S, torch.arange(num_experts + 1, dtype=expert_S.dtype, device=expert_S.device))
     weight_S = torch.where(filled_TK, weights, 0).flatten().index_select(0, slot_S)
-    return slot_S // max(expert_ids.shape[1], 1), weight_S, bounds
+    token_S = slot_S // max(expert_ids.shape[1], 1)
+    # Every product reads the bounds, and would otherwise wait for the device each time.
+    return token_S, weight_S, bounds if bounds.is_meta else bounds.cpu()

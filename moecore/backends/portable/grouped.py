@@ -134,7 +134,7 @@ def register(
     flops: Callable[..., int],
     save: Callable[..., None] = _save_operands,
 ) -> Callable[..., Tensor]:
-    # Reading the bounds waits for the device, which a CUDA graph cannot capture. Older torch has no tag to say so.
+    # A CUDA graph cannot capture what depends on the bounds. Older torch has no tag to say so.
     tags = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
     _library.define(name + torch.library.infer_schema(run, mutates_args=()), tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")

@@ -1,6 +1,7 @@
 """The router, the experts and the shared expert in one call, against the same layer in float32 on the portable path."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -94,16 +95,37 @@ def test_the_router_alone_equals_the_portable_one(name, count, masked, monkeypat
     assert_same(moecore.expert_load(layer), moecore.expert_load(wide))
 
 
-@pytest.mark.parametrize("routes_alone", [False, True])
-@pytest.mark.parametrize("name", ["olmoe", "deepseek", "by-score"])
-def test_logits_from_torch_as_under_autocast(name, routes_alone):
-    layer, x = layer_and_tokens(name, 700, torch.float32)
-    x = x.bfloat16().float()
-    expected = step(in_float32(layer), x)
-    if routes_alone:
-        layer.experts.register_forward_hook(lambda *_: None)
-    layer.forward = torch.autocast("cuda", torch.bfloat16)(layer.forward)
-    assert_near(poisoned(step, layer, x), expected, 0.015)
+@pytest.mark.parametrize("seed", range(200))
+def test_any_mix_of_autocast_hooks_formats_and_frozen_parts(seed):
+    pick = random.Random(seed).choice
+    name, count, half = pick(list(LAYERS)), pick([20, 300, 4000]), pick([torch.bfloat16, torch.float16])
+    autocast, format = pick([False, True]), pick([None, None, None, "fp8", "mxfp4", "int4", "nf4"])
+    layer, x = layer_and_tokens(name, count, torch.float32 if autocast else half)
+    x, mask = x.to(half).to(pick([half, x.dtype])), pick([None, torch.rand(count, device="cuda") < 0.8])
+    for parameter in layer.parameters():
+        parameter.requires_grad_(pick([True, True, False]))
+    if format:
+        moecore.quantize_experts(layer, format)
+    wide, x_trains = in_float32(layer), pick([True, True, False])
+    if watched := pick([None, layer.experts, layer.experts, layer.router, layer.shared]):
+        watched.register_forward_hook(lambda *_: None)
+
+    def twice(layer, x, autocast):
+        """The second backward pass adds to the gradients of the first."""
+        x = x.detach().requires_grad_(x_trains)
+        for scale in 1, 2:
+            with torch.autocast("cuda", half, enabled=autocast):
+                y, loss = layer(x, mask, return_loss=True)
+            total = (y.float() * dy).sum() * scale + len(x) * loss
+            if total.requires_grad:
+                total.backward()
+        gradients = {name: leaf.grad for name, leaf in (("x", x), *layer.named_parameters()) if leaf.grad is not None}
+        return {"y": y.detach(), "loss": loss.detach().view(1), **gradients}
+
+    dy = torch.randn(x.shape, device="cuda").bfloat16()
+    found, expected = poisoned(twice, layer, x, autocast), twice(wide, x.float(), False)
+    assert found.keys() == expected.keys()
+    assert_near(found, expected, 0.025)
 
 
 @pytest.mark.parametrize("name", LAYERS)
