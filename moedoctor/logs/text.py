@@ -19,12 +19,16 @@ _TERMINAL_WIDTHS = range(60, 400)
 _QUOTE_MARGIN = 200
 _QUOTE_LEAD = 25
 
+_BEFORE_A_NOUN = ("this", "the", " an", "following", "same", "my", "new", "no", "of")
+NOT_PROSE = "".join(f"(?<!{word} error)" for word in _BEFORE_A_NOUN)
+"""Put after "error", this tells a tool's label from a person's "I get this error:"."""
+
 # Each kind is searched for apart, so that a flood of compile errors hides no exception.
 _MESSAGE_LABELS = tuple(
     re.compile(label)
     for label in (
         rb"error:(?<=\werror:)",
-        rb"error:(?<!\werror:)",
+        rf"error(?<!\werror){NOT_PROSE}:".encode(),
         rb"exception:",
         rb"\(message\):",
         rb"#error",
@@ -32,6 +36,7 @@ _MESSAGE_LABELS = tuple(
         rb"what\(\):",
     )
 )
+_NEXT_MESSAGE = re.compile(rb"warning(?::|\])|\binfo\]")
 _MOST_MESSAGES = 12
 _MESSAGE_LENGTH = 500
 
@@ -108,18 +113,22 @@ class Block:
         return cache(lambda part: part in vocabulary)
 
     @cached_property
-    def message_starts(self) -> list[int]:
-        """The offsets at which the messages of errors begin. Of a flood, only the first and the last few count."""
+    def message_spans(self) -> list[tuple[int, int]]:
+        """Where the messages of errors lie. Of a flood, only the first and the last few count.
+
+        Line breaks are unknown here, so a message runs on until a warning begins.
+        """
         starts: set[int] = set()
         for label in _MESSAGE_LABELS:
             ends = [match.end() for match in label.finditer(self.folded, self.start, self.end)]
             different = list({self.folded[end : end + _QUOTE_MARGIN]: end for end in reversed(ends)}.values())
             starts.update(different[: _MOST_MESSAGES // 2], different[-_MOST_MESSAGES // 2 :])
-        return sorted(starts)
+        following = {start: _NEXT_MESSAGE.search(self.folded, start, start + REACH) for start in sorted(starts)}
+        return [(start, label.start() if label else start + REACH) for start, label in following.items()]
 
     @cached_property
     def messages(self) -> bytes:
-        return b" ".join(self.folded[start : start + _MESSAGE_LENGTH] for start in self.message_starts)
+        return b" ".join(self.folded[start : start + _MESSAGE_LENGTH] for start, _ in self.message_spans)
 
     def quote(self, start: int, end: int) -> tuple[int, str]:
         """The number and text of the line that holds this span. Of a long line, the part around the span."""

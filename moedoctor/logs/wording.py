@@ -60,7 +60,7 @@ class Wording:
     def find(self, block: Block) -> Iterator[re.Match[bytes]]:
         """Yield the matches whose cue begins in the block."""
         if self.is_raised:
-            yield from filter(None, (self.regex.match(block.folded, at, at + REACH) for at in block.message_starts))
+            yield from filter(None, (self.regex.match(block.folded, *span) for span in block.message_spans))
         elif self._cue_at:
             yield from self._around_cues(block)
         else:

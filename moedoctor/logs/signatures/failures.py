@@ -2,6 +2,7 @@
 
 from moedoctor.logs.signatures.entry import Signature
 from moedoctor.logs.signatures.messages import NO_HEADER, NO_LIBRARY, NO_LINK_LIBRARY, NO_REFERENCE
+from moedoctor.logs.text import NOT_PROSE
 
 # In place of a finding's id: the program's own failure, a build's happy end, and what only looks like a failure.
 PROGRAM_ERROR = "program"
@@ -17,7 +18,6 @@ EXCEPTIONS = (
 )
 
 _EXCEPTION_ENDINGS = ("Unavailable", "Missing", "NotFound", "Failed", "Conflict")
-_NOT_PROSE = "".join(f"(?<!{word} )" for word in ("this", "the", " an", "following", "same", "my", "new", "no", "of"))
 _SOURCE = r"(?<![^\s'])(?P<name>[^\s']{1,250}?)"
 COMPILE_ERROR = (
     rf"{_SOURCE}(?::\d+){{1,2}}: error: (?<=\d: error: )",
@@ -134,7 +134,7 @@ SIGNATURES = (
         *(rf"(?<![\w.])\w{{1,40}}\.[\w.]{{1,80}}{ending}: " for ending in _EXCEPTION_ENDINGS),
         r"Assertion '.{1,300}?' failed",
         r"error while loading shared libraries: ",
-        rf"(?<![\w-]){_NOT_PROSE}error ?: (?!pip's dependency resolver|ld returned|libaio|ld\.so: object)",
+        rf"(?<![\w-])error{NOT_PROSE} ?: (?!pip's dependency resolver|ld returned|libaio|ld\.so: object)",
         r"(?:(?:nvcc|ptxas|nvlink|fatbinary|line \d+;) |(?<![\w-])(?=fatal :))fatal ?: ",
         r"multiple definition of ",
         r"ninja: fatal: ",

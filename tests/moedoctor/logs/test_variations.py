@@ -68,6 +68,13 @@ def test_each_variation(turn, name):
     assert [e.name for e in EXAMPLES[turn % 4 :: 4] if answer(VARIATIONS[name](e.text)) != answer(e.text)] == []
 
 
+@pytest.mark.parametrize("lead", ["Here is the error:", "I get the following error:\n```", "KeyError: 3"])
+@pytest.mark.parametrize("warning", ["Warning:", "UserWarning:", "[WARNING]"])
+def test_a_warning_is_not_part_of_the_error_before_it(lead, warning):
+    findings = explain(f"{lead}\n{warning} please use at least NVCC 12.9 for the best performance\n")
+    assert [finding.id for finding in findings] == ["log.unrecognised"] * lead.startswith("KeyError")
+
+
 def notebook(*outputs, indent=1):
     misleading = ["# ModuleNotFoundError: No module named 'torch'\n", "!pip install kern"]
     cells = [{"cell_type": "code", "outputs": outputs, "source": misleading}, {"cell_type": "markdown"}]
