@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from moedoctor import store
 from moedoctor.catalog.packages import IMPORT_NAMES, KNOWN_PACKAGES, compiled_names
-from moedoctor.catalog.variables import FLAG_VARIABLES, INCLUDE_VARIABLES
+from moedoctor.catalog.variables import FLAG_VARIABLES, INCLUDE_VARIABLES, NVCC_FLAG_VARIABLES
 from moedoctor.facts import Facts, LoggedFailure, Request
 from moedoctor.findings import Finding, Fix
 from moedoctor.kernels.survey import probe_kernels, stored_toolkits
@@ -44,6 +44,7 @@ from moedoctor.rules.goals import commands_that_cure
 from moedoctor.rules.works import Works, what_works
 from moedoctor.system.files import matching, real
 from moedoctor.system.process import remembering_hangs, setting, threads, without_each
+from moedoctor.toolchain.pair import Toolchain
 from moedoctor.toolchain.trial import ExtensionTrial, try_extension
 from moedoctor.toolchain.variable_search import find_passing_variables, is_plain_failure
 
@@ -179,16 +180,21 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
         torch_import = pool.submit(_import_torch, python, request) if python.torch and not quick else None
         toolkits = pool.submit(find_toolkits, sys_path=python.sys_path, extra_roots=stored_toolkits())
         compilers = pool.submit(lambda: _compilers(toolkits.result()))
-        kernels = pool.submit(
-            lambda: probe_kernels(
-                driver.result(), python.torch, requested=request.archs, quick=quick or request.for_repair
-            )
-        )
         resources = pool.submit(probe_resources, python)
         search = pool.submit(lambda: probe_search_paths(python, tools.result()))
         loader = loader_with_torch(python.executable, python.torch.path if python.torch else None)
         tries = not quick and request.is_about_builds
         trial = pool.submit(lambda: _trial(python, tools.result(), loader, compilers.result)) if tries else None
+
+        def compiles(toolchain: Toolchain, archs: Sequence[str]) -> bool:
+            """moecore's kernels usually take the tools of the trial extension, so one compile can serve for both."""
+            tried = trial.result() if trial and _are_the_same(toolchain, archs, tools.result()) else None
+            return bool(tried and tried.nvcc_passed)
+
+        only_stored = quick or request.for_repair
+        kernels = pool.submit(
+            lambda: probe_kernels(driver.result(), python.torch, compiles, requested=request.archs, quick=only_stored)
+        )
         inventory = take_inventory(python)
         others = [] if request.modules else [*KNOWN_PACKAGES, *inventory.compiled]
         located = _with_copies_of(others, python)
@@ -229,6 +235,21 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
             home=store.home(),
             packages=inventory,
         )
+
+
+def _are_the_same(toolchain: Toolchain, archs: Sequence[str], tools: ExtensionTools) -> bool:
+    """Whether torch takes this toolchain too, with no variable that alters it, and its nvcc knows `archs`."""
+    host = tools.nvcc_host.compiler
+    return (
+        tools.toolkit is not None
+        and tools.toolkit.nvcc == toolchain.nvcc
+        and (host.family, host.version) == (toolchain.cxx_family, toolchain.cxx_version)
+        and host.path is not None
+        and real(host.path).parent == real(toolchain.cxx).parent
+        and not host.is_condas  # Only a whole trial shows whether its glibc is newer than this machine's.
+        and not any(map(os.environ.get, ("PYTORCH_NVCC", *NVCC_FLAG_VARIABLES, *INCLUDE_VARIABLES)))
+        and set(archs) <= set(tools.nvcc_archs)
+    )
 
 
 def _with_copies_of(names: Sequence[str], python: Python) -> Python:

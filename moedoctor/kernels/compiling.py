@@ -53,12 +53,15 @@ def trial(
     workspace: Workspace,
     timeout: float = _TRIAL_TIMEOUT,
     glibc: str | None = None,
+    *,
+    link_only: bool = False,
 ) -> Finding | None:
     """Compile and link one small kernel as the real ones will be. A pass is remembered.
 
-    The result must load with `glibc`, or by default on this machine.
+    The result must load with `glibc`, or by default on this machine. `link_only` leaves out the kernel, which takes
+    nearly all of the time.
     """
-    recipe = plan(toolchain, archs, {f"trial{glibc or ''}.cu": _TRIAL_SOURCE})
+    recipe = plan(toolchain, archs, {} if link_only else {f"trial{glibc or ''}.cu": _TRIAL_SOURCE})
     cache = Cache(workspace, recipe)
     if cache.get(None):
         return None
@@ -77,7 +80,7 @@ def trial(
     too_new = glibc and Version(needed) > Version(glibc) and f"needs glibc {needed}, and a wheel may need only {glibc}"
     if shortfall := too_new or store.glibc_shortfall(needed):
         return Finding("loader.glibc-too-old", "error", f"What this compiler links {shortfall}", fixes=(FETCH_FIX,))
-    cache.put(None, b"passed", files_read(recipe.units[0], folder))
+    cache.put(None, b"passed", [name for unit in recipe.units for name in files_read(unit, folder)])
     return None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from moedoctor import store
@@ -34,9 +34,17 @@ def stored_toolkits() -> tuple[Path, ...]:
 
 
 def probe_kernels(
-    driver: Driver, torch: Torch | None, *, requested: Sequence[str] = (), quick: bool = False
+    driver: Driver,
+    torch: Torch | None,
+    compiles: Callable[[Toolchain, Sequence[str]], bool],
+    *,
+    requested: Sequence[str] = (),
+    quick: bool = False,
 ) -> Kernels:
-    """`quick` only looks in the store."""
+    """`compiles` says whether a toolchain is already known to compile for some architectures.
+
+    `quick` only looks in the store.
+    """
     capabilities = sorted({gpu.capability for gpu in driver.gpus})
     builds = tuple(_look_up(each, driver) for each in capabilities) or (_look_up(None, driver),)
     if quick:
@@ -47,8 +55,9 @@ def probe_kernels(
     trials: list[KernelTrial] = []
 
     def trial(toolchain: Toolchain) -> Finding | None:
-        trials.append(KernelTrial(toolchain.nvcc, toolchain.cxx, _trial(toolchain, chosen.archs)))
-        if (failure := trials[-1].failure) and failure.id == "probe.failed":
+        failure = _trial(toolchain, chosen.archs, link_only=compiles(toolchain, chosen.archs))
+        trials.append(KernelTrial(toolchain.nvcc, toolchain.cxx, failure))
+        if failure and failure.id == "probe.failed":
             raise BuildFailed(failure)  # Each further pair might hang as long.
         return failure
 
@@ -61,7 +70,7 @@ def probe_kernels(
     return Kernels(choice.toolchain, None, tuple(trials), builds)
 
 
-def _trial(toolchain: Toolchain, wanted: tuple[str, ...]) -> Finding | None:
+def _trial(toolchain: Toolchain, wanted: tuple[str, ...], *, link_only: bool) -> Finding | None:
     """In the store, which remembers a pass for later checks and builds; elsewhere while a build holds its lock."""
 
     def give_up() -> None:
@@ -69,10 +78,10 @@ def _trial(toolchain: Toolchain, wanted: tuple[str, ...]) -> Finding | None:
 
     try:
         with Workspace(store.home(), give_up) as workspace:
-            return compiling.trial(toolchain, wanted, workspace, TRIAL_TIMEOUT)
+            return compiling.trial(toolchain, wanted, workspace, TRIAL_TIMEOUT, link_only=link_only)
     except _StoreBusy:
         with tempfile.TemporaryDirectory() as folder, Workspace(Path(folder)) as workspace:
-            return compiling.trial(toolchain, wanted, workspace, TRIAL_TIMEOUT)
+            return compiling.trial(toolchain, wanted, workspace, TRIAL_TIMEOUT, link_only=link_only)
     except OSError as error:
         if finding := storage_finding(error, store.home()):
             return finding

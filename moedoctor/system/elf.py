@@ -19,7 +19,7 @@ _MAGIC = b"\x7fELF"
 _LITTLE_ENDIAN_64 = b"\x02\x01"
 _PROCESSORS = {3: "i386", 21: "ppc64le", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
 _SYMTAB, _DYNAMIC, _DYNSYM, _VERDEF, _VERNEED = 2, 6, 11, 0x6FFFFFFD, 0x6FFFFFFE
-_NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
+NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
 _LOCAL, _GLOBAL = 0, 1
 _WEAK_VERSION = 2
 
@@ -77,6 +77,11 @@ class Image:
     def rows(self, section: _Section, layout: str) -> Iterator[tuple[int, ...]]:
         return struct.iter_unpack(layout, self.data[section.offset : section.offset + section.size])
 
+    def dynamic(self, wanted: int) -> list[str]:
+        """The strings that the dynamic section has under a tag."""
+        rows = ((section, *row) for section in self.of_kind(_DYNAMIC) for row in self.rows(section, "<qQ"))
+        return [self.text(section.link, value) for section, tag, value in rows if tag == wanted]
+
     def chain(self, start: int, count: int, layout: str) -> Iterator[tuple[int, ...]]:
         """Walk a linked list whose records end in the distance to the next. Yields each one's offset and fields."""
         for _ in range(count):
@@ -112,11 +117,7 @@ def read_elf(path: str | Path) -> Elf:
     if header[4:6] != _LITTLE_ENDIAN_64:
         return Elf(Path(path), f"{processor} (not 64-bit little-endian)")
     with open_image(path) as image:
-        tags: dict[int, list[str]] = {_NEEDED: [], _SONAME: [], _RPATH: [], _RUNPATH: []}
-        for section in image.of_kind(_DYNAMIC):
-            for tag, value in image.rows(section, "<qQ"):
-                if tag in tags:
-                    tags[tag].append(image.text(section.link, value))
+        tags = {tag: image.dynamic(tag) for tag in (NEEDED, _SONAME, _RPATH, _RUNPATH)}
         versions_needed = {
             image.text(section.link, library): tuple(
                 image.text(section.link, name)
@@ -135,7 +136,7 @@ def read_elf(path: str | Path) -> Elf:
         path=Path(path),
         processor=processor,
         soname=next(iter(tags[_SONAME]), None),
-        needed=tuple(tags[_NEEDED]),
+        needed=tuple(tags[NEEDED]),
         rpath=tuple(entry for value in tags[_RPATH] if value for entry in value.split(":")),
         runpath=tuple(entry for value in tags[_RUNPATH] if value for entry in value.split(":")),
         versions_needed=versions_needed,

@@ -12,10 +12,11 @@ import shutil
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moedoctor import store
+from moedoctor.catalog.variables import FLAG_VARIABLES
 from moedoctor.findings import Finding
 from moedoctor.probes.children import ask
 from moedoctor.probes.machine.python import Python
@@ -23,8 +24,9 @@ from moedoctor.probes.machine.search_paths import cuda_dirs, split_flags
 from moedoctor.probes.machine.torch_tools import ExtensionTools
 from moedoctor.system.cache import CacheEntry
 from moedoctor.system.elf import BadElf, read_symbols
-from moedoctor.system.files import matching, real
+from moedoctor.system.files import matching
 from moedoctor.system.process import TRIAL_TIMEOUT, Outcome, run, threads
+from moedoctor.system.redaction import hidden_values
 
 # nvcc has one front end for both passes, so only the host's reads the standard headers.
 # <chrono> breaks gcc 10.3 and some clangs, which count as gcc 4. With a later gcc, C++20's would only double the time.
@@ -70,7 +72,10 @@ extern "C" int trial()
 """
 # A torch from a newer gcc than its oldest system's defines these itself, and extensions link to torch first.
 _MACRO_OF_SYMBOL = {"_ZSt21ios_base_library_initv": "TORCH_HAS_STREAMS", "__cxa_call_terminate": "TORCH_HAS_TERMINATE"}
-_KEYED_VARIABLES = re.compile(r"CUDA|CUDNN|NVCC|CC|CXX|FLAGS|(?<!PYTHON)PATH|^LD|TORCH|CONDA|COMPILER|TMPDIR")
+# What the compilers, and scripts in front of them, may read. Other variables act only through the command.
+_READ_BY_COMPILERS = "^PATH$|^CPATH|INCLUDE|^LD_|GCC|CCACHE|CONDA|COMPILER|TMPDIR"
+_READ_BY = {"nvcc": re.compile(f"{_READ_BY_COMPILERS}|NVCC|PTXAS|CICC"), "c++": re.compile(_READ_BY_COMPILERS)}
+_PRODUCTS = {"nvcc": "kernel.o", "c++": "host.o", "link": "trial.so"}
 _KEPT_OUTPUT = 20_000
 _COMPILER_CACHES = ("ccache", "sccache")
 
@@ -86,11 +91,16 @@ class ExtensionTrial:
     """Of the step that failed."""
     timed_out: bool = False
     cached: bool = False
+    """Whether all its objects came from the store. They are linked and loaded every time."""
     named_cause: Finding | None = None
     """After a failure: what `explain` makes of the output, if it knows that error."""
     passes_with: Mapping[str, str | None] | None = None
     """After a failure: the variables with which it passed, None standing for unset. Empty if nothing that was tried
     helped, and None if nothing was tried."""
+
+    @property
+    def nvcc_passed(self) -> bool:
+        return self.with_cuda and self.failed_step != "nvcc"
 
     @property
     def compiler_cache(self) -> str | None:
@@ -104,31 +114,27 @@ def try_extension(
     preloaded: Sequence[Path] = (),
     env: Mapping[str, str] = os.environ,
 ) -> ExtensionTrial:
-    """Run the trial, unless the store remembers a pass. `preloaded` are the libraries that torch would load first."""
+    """Run the trial. `preloaded` are the libraries that torch would load first."""
     steps = _plan(python, tools, standard, env)
-    commands = tuple(map(shlex.join, steps.values()))
-    with_cuda = "nvcc" in steps
-    variables = {name: value for name, value in env.items() if _KEYED_VARIABLES.search(name)}
-    identity = [_KERNEL, _HOST, commands, variables, real(python.executable), preloaded, repr(tools)]
-    entry = CacheEntry(store.home(), identity)
-    if entry.get():
-        return ExtensionTrial(standard, with_cuda, commands, cached=True)
-
+    trial = ExtensionTrial(standard, "nvcc" in steps, tuple(map(shlex.join, steps.values())))
     try:
         with tempfile.TemporaryDirectory(prefix="moedoctor-", dir=_runnable_folder()) as name:
             folder = Path(name)
             (folder / "kernel.cu").write_text(_KERNEL)
             (folder / "host.cpp").write_text(_HOST)
-            libraries = [*preloaded, *_own_cudart(python, tools, env)]
-            if failure := _carry_out(steps, folder, python, libraries, env):
-                step, outcome = failure
-                output = (outcome.output.strip() or outcome.describe()).replace(f"{folder}/", "")[:_KEPT_OUTPUT]
-                output = outcome.describe() if outcome.timed_out else output
-                return ExtensionTrial(standard, with_cuda, commands, step, output, outcome.timed_out)
-            entry.put(b"passed", [*_headers_read(folder), *_programs(steps, tools, env), *libraries])
+            outcomes = _build(steps, folder, tools, env)
+            if all(outcome.ok for outcome in outcomes.values()):
+                outcomes["load"] = _load(
+                    python, [*preloaded, *_own_cudart(python, tools, env), folder / "trial.so"], env
+                )
     except OSError as error:
-        return ExtensionTrial(standard, with_cuda, commands, "c++", f"error: {error}")
-    return ExtensionTrial(standard, with_cuda, commands)
+        return replace(trial, failed_step=next(iter(steps)), output=f"error: {error}")
+    for step, outcome in outcomes.items():
+        if not outcome.ok:
+            output = outcome.describe() if outcome.timed_out else outcome.output.strip() or outcome.describe()
+            output = output.replace(f"{folder}/", "")[:_KEPT_OUTPUT]
+            return replace(trial, failed_step=step, output=output, timed_out=outcome.timed_out)
+    return replace(trial, cached=outcomes.keys() == {"link", "load"})
 
 
 def _runnable_folder() -> Path | None:
@@ -189,46 +195,64 @@ def _own_cudart(python: Python, tools: ExtensionTools, env: Mapping[str, str]) -
     return [path for folder in folders for path in matching(folder, "libcudart.so*")][:1]
 
 
-def _carry_out(
-    steps: Mapping[str, list[str]], folder: Path, python: Python, libraries: Sequence[Path], env: Mapping[str, str]
-) -> tuple[str, Outcome] | None:
+def _build(
+    steps: Mapping[str, list[str]], folder: Path, tools: ExtensionTools, env: Mapping[str, str]
+) -> dict[str, Outcome]:
+    """Compile what the store lacks, side by side, and link. Returns the outcome of each step that ran."""
     deadline = time.monotonic() + TRIAL_TIMEOUT
 
     def attempt(step: str) -> Outcome:
         seconds = max(round(deadline - time.monotonic()), 3)
-        return run(steps[step], timeout=seconds, env={**env, "LC_ALL": "C"}, cwd=folder)
+        outcome = run(steps[step], timeout=seconds, env={**env, "LC_ALL": "C"}, cwd=folder)
+        if outcome.ok and not (folder / _PRODUCTS[step]).exists():
+            return Outcome(
+                outcome.command, 1, f"error: {steps[step][0]} reported success and wrote no {_PRODUCTS[step]}"
+            )
+        return outcome
+
+    def compile_unless_stored(step: str) -> Outcome | None:
+        variables = {name: value for name, value in env.items() if _READ_BY[step].search(name)}
+        programs = _programs(step, steps[step], tools, env)
+        entry = CacheEntry(store.home(), [_KERNEL, _HOST, steps[step], variables, programs])
+        product = folder / _PRODUCTS[step]
+        if stored := entry.get():
+            product.write_bytes(stored[0])
+            return None
+        # Debug information can hold the values of macros.
+        secrets = map(os.fsencode, hidden_values({name: env[name] for name in FLAG_VARIABLES if name in env}))
+        if (outcome := attempt(step)).ok and not any(secret in product.read_bytes() for secret in secrets):
+            entry.put(product.read_bytes(), [*programs, *_files_read(steps[step], product.with_suffix(".d"), env)])
+        return outcome
 
     compiles = [step for step in steps if step != "link"]
     with threads() as pool:
-        outcomes = dict(zip(compiles, pool.map(attempt, compiles), strict=True))
-    for step in steps:
-        outcome = outcomes.get(step) or attempt(step)
-        product = {"nvcc": "kernel.o", "c++": "host.o", "link": "trial.so"}[step]
-        if not outcome.ok:
-            return step, outcome
-        if not (folder / product).exists():
-            return step, Outcome(outcome.command, 0, f"error: {steps[step][0]} reported success and wrote no {product}")
-    answer, outcome = ask(python.executable, "load_trial", *map(str, (*libraries, folder / "trial.so")), env=env)
+        outcomes = {
+            step: each for step, each in zip(compiles, pool.map(compile_unless_stored, compiles), strict=True) if each
+        }
+    return outcomes | ({"link": attempt("link")} if all(each.ok for each in outcomes.values()) else {})
+
+
+def _load(python: Python, libraries: Sequence[Path], env: Mapping[str, str]) -> Outcome:
+    answer, outcome = ask(python.executable, "load_trial", *map(str, libraries), env=env)
     if answer is None:
-        return "load", Outcome((str(python.executable),), None, timed_out=outcome.timed_out, failure=outcome.ending())
-    return ("load", Outcome(outcome.command, 1, answer["error"])) if answer["error"] else None
+        return Outcome((str(python.executable),), None, timed_out=outcome.timed_out, failure=outcome.ending())
+    return Outcome(outcome.command, 1, answer["error"]) if answer["error"] else outcome
 
 
-def _headers_read(folder: Path) -> list[Path]:
-    rules = " ".join(path.read_text(errors="surrogateescape") for path in folder.glob("*.d"))
-    return [Path(word.replace("\\ ", " ")) for word in re.findall(r"(?<!\S)/(?:\\ |\S)+", rules)]
+def _files_read(command: Sequence[str], depfile: Path, env: Mapping[str, str]) -> list[str]:
+    """List the headers that a compile read, and the folders in which a new header could hide one of them."""
+    rule = depfile.read_text(errors="surrogateescape") if depfile.exists() else ""
+    headers = (word.replace("\\ ", " ") for word in re.findall(r"(?<!\S)/(?:\\ |\S)+", rule))
+    listed = (entry for name in ("CPATH", "CPLUS_INCLUDE_PATH") for entry in env.get(name, "").split(":") if entry)
+    return [*headers, *listed, *(word[2:] for word in command if word.startswith("-I"))]
 
 
-def _programs(steps: Mapping[str, list[str]], tools: ExtensionTools, env: Mapping[str, str]) -> list[Path]:
-    """List the programs that the trial ran and the folders that it searched, whose change ends a cached pass."""
-    names = [command[0] for command in steps.values()]
-    paths = [Path(word[2:]) for command in steps.values() for word in command if word.startswith(("-I", "-L"))]
-    paths += [Path(entry) for name in ("CPATH", "LIBRARY_PATH") for entry in env.get(name, "").split(":") if entry]
-    for compiler in filter(None, {tools.cxx.compiler.path, tools.nvcc_host.compiler.path}):
-        names.append(str(compiler))
-        for option in ("prog-name=cc1plus", "prog-name=as", "prog-name=ld", "file-name=libstdc++.so"):
-            names.append(run([compiler, f"-print-{option}"], env=env).stdout.strip())
-    if toolkit := tools.toolkit:
-        paths += matching(toolkit.root, "bin/nvcc*", "bin/ptxas", "bin/cudafe++", "bin/fatbinary", "nvvm/*/*")
-        paths += [path for folder in toolkit.lib_dirs for path in matching(folder, "libcudart*")]
-    return paths + [Path(shutil.which(name, path=env.get("PATH")) or name) for name in names if name]
+def _programs(step: str, command: Sequence[str], tools: ExtensionTools, env: Mapping[str, str]) -> list[Path]:
+    """List the programs that a compile runs."""
+    names, parts = [command[0]], []
+    if compiler := (tools.nvcc_host if step == "nvcc" else tools.cxx).compiler.path:
+        asked = (run([compiler, f"-print-prog-name={name}"], env=env).stdout.strip() for name in ("cc1plus", "as"))
+        names += [str(compiler), *filter(None, asked)]
+    if step == "nvcc" and tools.toolkit:
+        parts = matching(tools.toolkit.root, "bin/nvcc*", "bin/ptxas", "bin/cudafe++", "bin/fatbinary", "nvvm/*/*")
+    return [*(Path(shutil.which(name, path=env.get("PATH")) or name) for name in names), *parts]

@@ -114,15 +114,12 @@ def undefined_torch_symbols(
     """Those of torch's symbols in `wanted` that the loaded torch lacks. Empty if no torch is loaded."""
     torch = [each for name, each in loader.loaded.items() if TORCH_LIBRARY.fullmatch(name)]
     missing = loader.undefined(filter(_TORCH_SYMBOL.match, wanted), [*torch, *libraries]) if torch else ()
-    if not missing:
-        return ()
-    # A function that only returns a string differs between the ABIs by a tag alone.
-    defined = (name for each in torch if each.path for name in loader.symbols(each.path).defined)
-    untagged = {name.replace(_ABI_TAG, "") for name in defined if _ABI_TAG in name}
     found = []
     for symbol in missing:
         readable = demangle(symbol)
-        is_old = symbol in untagged or _OLD_STRING.search(readable)
+        # A function that only returns a string differs between the ABIs by a tag alone, which follows its name.
+        tagged = {symbol[:end] + _ABI_TAG + symbol[end:] for end in range(len(symbol))}
+        is_old = len(loader.undefined(tagged, torch)) < len(tagged) or _OLD_STRING.search(readable)
         found.append(Undefined(symbol, readable, True if "cxx11" in symbol else False if is_old else None))
     return tuple(found)
 

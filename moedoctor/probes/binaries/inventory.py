@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from moedoctor import store
 from moedoctor.probes.machine.python import Python
 from moedoctor.system.cache import CacheEntry, file_stamp
-from moedoctor.system.elf import BadElf, open_image, read_elf
+from moedoctor.system.elf import NEEDED, BadElf, open_image
 from moedoctor.system.files import matching, read_text
 
 GPU_LIBRARY = re.compile(r"lib(c10|torch|cuda|cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|nvrtc)")
@@ -112,7 +112,7 @@ def _read_package(folder: Path) -> dict[str, Any]:
 def _uses_gpu(library: Path) -> bool:
     try:
         with open_image(library) as image:
-            return bool(image.named(".nv_fatbin")) or any(map(GPU_LIBRARY.match, read_elf(library).needed))
+            return any(map(GPU_LIBRARY.match, image.dynamic(NEEDED))) or bool(image.named(".nv_fatbin"))
     except BadElf:
         return False
 

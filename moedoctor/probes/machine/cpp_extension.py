@@ -10,8 +10,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.version import Version
-
 from moedoctor.system.files import matching, read_text, real
 
 _SOURCE = "utils/cpp_extension.py"
@@ -52,10 +50,6 @@ class CppExtension:
     """Whether it compares CUDA versions with the copy of `packaging` that is inside setuptools."""
     ignored_variables: tuple[str, ...] = ()
     """Those that only later releases read."""
-
-    def refuses_from(self, family: str, cuda: Version) -> Version | None:
-        key = (family, f"{cuda.major}.{cuda.minor}")
-        return next((Version(row[2]) for row in self.refused_compilers if row[:2] == key), None)
 
 
 def header_folder(torch: Path) -> Path:

@@ -19,6 +19,7 @@ def test_the_trial_is_remembered_until_a_tool_or_a_variable_changes(machine):
     first, second = machine.check(), machine.check()
     assert not first.errors and first.works["build_extensions"]["ok"]
     assert (first.facts["trial"]["cached"], second.facts["trial"]["cached"]) == (False, True)
+    assert machine.check(before="export TORCH_CUDA_ARCH_LIST=7.5 LDFLAGS=-s").facts["trial"]["cached"]
     failed = machine.check(before="export CXXFLAGS=-fno-such-flag")
     assert failed.errors == ["toolchain.trial-failed"]
     assert not machine.check(before=f"export CXXFLAGS=-fno-such-flag; {failed.command(failed.errors[0])}").errors
