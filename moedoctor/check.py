@@ -205,7 +205,7 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
             module = probe_module(name, located, loader, asked=name in imported, import_timeout=timeout)
             return module.with_spares(_library_dirs(python, toolkits.result()))
 
-        names = dict.fromkeys([*imported, *filter(located.copies.get, others)])
+        names = dict.fromkeys([*request.modules, *filter(located.copies.get, (*request.also_imported, *others))])
         modules = pool.map(examine_module, () if python.problem else names)
         runtime = probe_runtime(python, loader, search.result())
         project = None

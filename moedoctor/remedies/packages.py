@@ -69,7 +69,10 @@ def matching_release(facts: Facts, module: Module) -> Fix | None:
         packages = (f"{distribution.name}!={distribution.version}", facts.torch.conda_build)
         return Fix(summary, CondaInstall(packages, facts.host.conda, python.conda_prefix, options=()))
     if distribution.from_index or distribution.installer == "conda":
-        return Fix(summary, FindWheel(python.installer, distribution.name, module.package))
+        # The release that fits may have dropped a lesser package of the wheel, as torchaudio has dropped torio.
+        main = distribution.name.lower().replace("-", "_")
+        has_main = main in facts.packages.compiled and module.name not in facts.request.modules
+        return Fix(summary, FindWheel(python.installer, distribution.name, main if has_main else module.package))
     return None
 
 

@@ -32,7 +32,8 @@ def modules(facts: Facts) -> Iterator[Finding]:
     """Report on every examined package. A wheel that holds several packages is blamed only once."""
     reported: set[tuple[object, str]] = set()
     for module in facts.modules:
-        wheel = module.distribution.name if module.distribution and not module.asked else module.name
+        is_named = module.name in facts.request.modules
+        wheel = module.distribution.name if module.distribution and not is_named else module.name
         findings = [each for each in findings_for(facts, module) if (wheel, each.id) not in reported]
         reported |= {(wheel, each.id) for each in findings}
         yield from findings

@@ -1,108 +1,34 @@
-"""A tiny source tree, really compiled, with the traits that make a build hard to reproduce."""
-
-import ctypes
-import json
 import os
+import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 import moedoctor
-from moedoctor.kernels.build import Request, build_kernels
-from moedoctor.probes.machine.driver import Driver
 from moedoctor.probes.machine.toolkit import find_toolkits
-from moedoctor.system.progress import Reporter
-
-SOURCES = {
-    "common/answer.cuh": "#define ANSWER 42\n",
-    "api.cu": """
-#include <cassert>
-#include <string>
-#include "common/answer.cuh"
-#define EXPORT extern "C" __attribute__((visibility("default")))
-namespace { __global__ void fill(int* out) { assert(out); *out = ANSWER; } }
-EXPORT void moecore_fill(int* out) { fill<<<1, 1>>>(out); }
-EXPORT int moecore_answer() { return std::stoi(std::to_string(ANSWER)); }
-EXPORT const char* moecore_stamp() { return __FILE__ __DATE__ __TIME__; }
-EXPORT int private_name() { return 0; }
-#ifdef MOECORE_SM90
-EXPORT int moecore_hopper() { return 1; }
-#endif
-""",
-    # Only sm_90a has this instruction, and the file has no external symbol.
-    "sm90/gemm.cu": """
-namespace {
-__global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }
-volatile auto keep = &fence;
-}
-""",
-}
+from tests.moedoctor.real_machine import C10, CPP_EXTENSION, TORCH, Machine
+from tests.moedoctor.tiny_kernels import new_project
 
 
-class Project(Reporter):
-    """A checkout of moedoctor beside the tiny sources, and a store."""
-
-    def __init__(self, root):
-        self.root, self.csrc, self.home = root, root / "csrc", root / "store"
-        self.compiled, self.notes = [], {}
-        shutil.copytree(Path(moedoctor.__file__).parent, root / "moedoctor")
-
-    def write(self, name, text):
-        (self.csrc / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.csrc / name).write_text(text)
-
-    def script(self, name, body):
-        path = self.root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"#!/bin/sh\n{body}\n")
-        path.chmod(0o755)
-        return str(path)
-
-    def progress(self, step, done, total):
-        if step.endswith(".cu"):
-            self.compiled.append(step)
-
-    def note(self, label, text):
-        self.notes[label] = text
-
-    def build(self, archs=("sm_90",), driver=None, **options):
-        self.compiled = []
-        return build_kernels(Request(archs, source_dir=self.csrc, home=self.home, **options), self, driver or Driver())
-
-    def start(self, *arguments):
-        command = [sys.executable, "-m", "moedoctor", "build", *map(str, arguments)]
-        env = {**os.environ, "MOECORE_HOME": str(self.home)}
-        pipe = subprocess.PIPE
-        return subprocess.Popen(command, cwd=self.root, env=env, stdout=pipe, stderr=pipe, text=True)
-
-    def report(self, *arguments):
-        child = self.start("--json", *arguments)
-        return json.loads(child.communicate()[0]), child.returncode
-
-    @staticmethod
-    def answer(library):
-        return ctypes.CDLL(str(library)).moecore_answer()
-
-
-def _new_project(root):
-    project = Project(root)
-    for name, text in SOURCES.items():
-        project.write(name, text)
-    return project
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"toolchain", "online"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
 def toolkit():
-    return next(toolkit for toolkit in find_toolkits() if toolkit.version)
+    working = (each for each in find_toolkits() if each.version and each.runtime_version)
+    return next(working, None) or pytest.skip("needs a CUDA toolkit")
 
 
 @pytest.fixture(scope="session")
 def first_build(tmp_path_factory):
     """The tiny sources' store and build for sm_90."""
-    project = _new_project(tmp_path_factory.mktemp("first"))
+    project = new_project(tmp_path_factory.mktemp("first"))
     result = project.build()
     assert result.build, result.findings
     return project.home, result.build
@@ -110,7 +36,7 @@ def first_build(tmp_path_factory):
 
 @pytest.fixture
 def fresh(tmp_path):
-    return _new_project(tmp_path / "it's $HOME; a:b, é")
+    return new_project(tmp_path / "it's $HOME; a:b, é")
 
 
 @pytest.fixture
@@ -118,3 +44,65 @@ def project(fresh, first_build):
     """Built once already."""
     shutil.copytree(first_build[0], fresh.home)
     return fresh
+
+
+@pytest.fixture(scope="session")
+def toolchain():
+    def toolchain(name):
+        prefix = Path(os.environ.get("TEST_TOOLCHAINS", os.devnull), name)
+        return prefix if prefix.is_dir() else pytest.skip(f"needs {name} in $TEST_TOOLCHAINS; .ci/run installs it")
+
+    return toolchain
+
+
+@pytest.fixture
+def online(machine):
+    """The machine gets the settings with which pip, apt and micromamba reach their indexes, and a store of its own."""
+    if not (os.environ.get("TEST_INSTALLS") and shutil.which("micromamba")):
+        pytest.skip("downloads packages: needs micromamba and TEST_INSTALLS=1")
+    settings = re.compile("(?i)proxy|cert|ca_bundle|^pip_|^conda_channel|mamba")
+    machine.env["MAMBA_ROOT_PREFIX"] = Path.home() / ".local/share/mamba"
+    machine.env |= {name: value for name, value in os.environ.items() if settings.search(name)}
+    machine.env["MOECORE_HOME"] = machine.root / "store"
+    yield
+    shutil.rmtree(machine.root)
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """The miniature torch, and a store that remembers the trial compiles."""
+    machine = Machine(tmp_path_factory.mktemp("shared"), {})
+    lib = machine.root / "torch/lib"
+    machine.library(lib / "libc10.so", C10, "-Wl,-soname,libc10.so")
+    machine.library(lib / "libtorch_global_deps.so", "", f"-L{lib}", "-lc10", "-Wl,-rpath,$ORIGIN")
+    machine.write("torch/__init__.py", TORCH)
+    machine.write("torch/utils/cpp_extension.py", CPP_EXTENSION)
+    machine.write("torch/include/ATen/ATen.h", "#if __cplusplus < 201703L\n#error\n#endif\n")
+    machine.write("torch/include/ATen/cuda/CUDAContext.h", "#include <cusparse.h>\n")
+    machine.write("torch/include/torch/extension.h")
+    return machine.root
+
+
+@pytest.fixture
+def machine(tmp_path, shared, toolkit):
+    """Healthy as far as a machine without a GPU can be."""
+    if toolkit.layout != "nvidia" or toolkit.version.major < 12 or not toolkit.library("libcudart.so"):
+        pytest.skip("needs CUDA 12 or later in NVIDIA's layout")
+    env = {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "HOME": tmp_path / "home",
+        "MOECORE_HOME": shared / "store",
+        "CUDA_HOME": toolkit.root,
+        # moecore has no kernels for Turing, so only the trial extension is compiled.
+        "TORCH_CUDA_ARCH_LIST": "7.5+PTX",
+    }
+    machine = Machine(tmp_path, env)
+    shutil.copytree(shared / "torch", machine.site / "torch")
+    machine.torch_for(f"{toolkit.version.major}.{toolkit.version.minor}")
+    # The doctor needs the checkout on its path, and the real moecore does not run on this torch.
+    machine.write(tmp_path / "path/moecore/__init__.py", "MoE = lambda *shape: id")
+    (tmp_path / "path/moedoctor").symlink_to(Path(moedoctor.__file__).parent)
+    env["PYTHONPATH"] = tmp_path / "path"
+    # On a machine with a GPU, the miniature torch would rightly be blamed for not finding it.
+    env["CUDA_VISIBLE_DEVICES"] = ""
+    return machine

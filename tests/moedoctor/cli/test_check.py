@@ -11,15 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from moedoctor.probes.machine.toolkit import find_toolkits
-
 CHECK = [sys.executable, "-m", "moedoctor", "check"]
-
-
-@pytest.fixture(scope="module")
-def toolkit():
-    usable = [toolkit for toolkit in find_toolkits() if toolkit.version and toolkit.runtime_version]
-    return usable[0] if usable else pytest.skip("needs a CUDA toolkit")
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +54,9 @@ def test_the_report_gives_the_facts_and_no_secret(check, toolkit):
     assert report["facts"]["extension_tools"]["home"]["toolkit"]["version"] == str(toolkit.version)
     assert report["works"]["moecore_on_cpu"]["ok"] and report["works"]["build_kernels"]["ok"]
     assert "a-secret" not in json.dumps(report)
-    # With a CUDA torch, this machine's own toolkit may truly not suit it.
-    assert not errors(report) or report["facts"]["python"]["torch"]["cuda"]
+    torch_cuda = report["facts"]["python"]["torch"]["cuda"]
+    is_other_cuda = torch_cuda and not torch_cuda.startswith(f"{toolkit.version.major}.")
+    assert list(errors(report)) == (["toolkit.torch-mismatch"] if is_other_cuda else [])
 
 
 def test_the_text_is_plain_and_shows_paths_as_they_are(env, tmp_path):

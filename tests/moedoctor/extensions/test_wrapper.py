@@ -62,12 +62,16 @@ def compile_(tmp_path, toolkit):
         ("#include <nv/target>", [], ["moved-header"]),
         ("#include <ATen/ATen.h>\nvoid f(Tensor t) { AT_CHECK(t.data<float>()); }", [], ["rename"]),
         ('#include <ATen/ATen.h>\nvoid f(Tensor t) { AT_DISPATCH_FLOATING_TYPES(t.type(), "f"); }', [], ["rename"]),
-        ("#include <ATen/ATen.h>\nuint8_t f() { AT_CHECK(1); return 0; }", ["-std=gnu++11"], None),
+        (
+            "#include <ATen/ATen.h>\nuint8_t f() { AT_CHECK(1); return 0; }",
+            ["-std=gnu++11"],
+            ["missing-include", "rename", "standard"],
+        ),
     ],
 )
 def test_each_kind_is_repaired_unless_repairs_are_off(code, flags, kinds, compile_):
     assert compile_("a.cpp", code, *flags, repairs=False) is None
-    assert compile_("a.cpp", code, *flags) == (kinds or ["missing-include", "rename", "standard"])
+    assert compile_("a.cpp", code, *flags) == kinds
 
 
 def test_what_compiles_is_left_alone_and_a_true_error_stays_one(compile_):

@@ -2,8 +2,6 @@ import os
 
 import pytest
 
-from moedoctor.probes.machine.toolkit import find_toolkits
-
 
 @pytest.fixture
 def write(tmp_path):
@@ -22,9 +20,3 @@ def write(tmp_path):
 @pytest.fixture
 def env(tmp_path):
     return {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
-
-
-@pytest.fixture(scope="session")
-def toolkit():
-    working = [toolkit for toolkit in find_toolkits() if toolkit.version and toolkit.runtime_version]
-    return working[0] if working else pytest.skip("needs a CUDA toolkit")

@@ -7,12 +7,23 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 
 import pytest
 
+from moedoctor.extensions.packages import supply
+from tests.moedoctor.real_machine import EXTENSION
+
 FOR_THIS_TORCH = {"declare": "namespace c10 { void check(const std::string&); }", "call": 'c10::check("")'}
 FOR_ANOTHER_TORCH = {"declare": "namespace c10 { void gone(); }", "call": "c10::gone()"}
+HEADER = "#include <string>\n{declare}\n#define USE {call}\n"
+SETUP = """from setuptools import Extension, setup
+torch = %r
+link = ["-Wl,--no-as-needed", f"-L{torch}/lib", "-lc10"]
+module = Extension("pkg._C", ["main.cpp"], include_dirs=[f"{torch}/include"], extra_link_args=link)
+setup(name="pkg", version="1.0", packages=["pkg"], ext_modules=[module])
+"""
 
 
 def imports(machine, name="pkg"):
@@ -28,8 +39,7 @@ def release(machine, version, source, *requirements):
     machine.publish("pkg", version, "pkg/__init__.py", f"pkg/{path.name}", requirements=requirements)
 
 
-@pytest.fixture
-def stale_wheel(machine):
+def publish_releases(machine):
     """The newest release names no torch and fails, the next names another torch, and 1.0 is the one."""
     machine.publish_torch()
     release(machine, "3.0", FOR_ANOTHER_TORCH)
@@ -44,7 +54,8 @@ def absent_dependency(machine):
     machine.offer("dm_tree", "1.0", "tree.py")
 
 
-def test_the_wheel_that_fits_torch_is_found_proven_and_taken_back(machine, stale_wheel):
+def test_the_wheel_that_fits_torch_is_found_proven_and_taken_back(machine):
+    publish_releases(machine)
     before = machine.files()
     machine.write("here/uv.lock", '[[package]]\nname = "pkg"\nversion = "0.9"\n')
     assert not imports(machine)
@@ -73,6 +84,39 @@ def test_a_package_from_source_is_built_again(machine):
     machine.installed_from_source("pkg", files, machine.compiles("pkg/_C", **FOR_THIS_TORCH))
     assert "moedoctor install" in machine.run_here("--quick", "--module", "pkg").stdout
     machine.assert_fixed("abi.torch-mismatch", "--module", "pkg")
+
+
+def test_the_wheel_that_fits_may_lack_a_package_of_the_old_one(machine):
+    machine.publish_torch()
+    release(machine, "1.0", FOR_THIS_TORCH, "torch==2.13.0")
+    shutil.rmtree(machine.site / "pkg-1.0.dist-info")
+    files = []
+    for name in ("extra", "pkg"):
+        files += [machine.write(machine.site / name / "__init__.py", "import torch\nfrom . import _C\n")]
+        files += [machine.extension(f"{name}/_C", **FOR_ANOTHER_TORCH)]
+    machine.publish("pkg", "0.9", *(each.relative_to(machine.site) for each in files), requirements=["torch==2.12.0"])
+    assert len(machine.assert_fixed("abi.torch-mismatch")["planned"]) == 1
+
+
+@pytest.mark.slow
+def test_an_editable_install_is_built_again_and_stays_editable(machine, monkeypatch):
+    monkeypatch.setenv("MOECORE_HOME", str(machine.root / "lent"))
+    machine.lend_pip()
+    machine.write(machine.site / "setuptools.pth", str(supply(["setuptools"])))
+    header = machine.write(machine.site / "torch/include/c10.h", HEADER.format(**FOR_ANOTHER_TORCH))
+    source = machine.write("source/setup.py", SETUP % str(machine.site / "torch")).parent
+    machine.write(source / "main.cpp", EXTENSION % ("#include <c10.h>", "_C", "_C", "USE"))
+    code = machine.write(source / "pkg/__init__.py", "import torch\nfrom . import _C\n")
+    machine.shell(f"{machine.python} -m pip install --no-build-isolation --use-pep517 -e {source}")
+    header.write_text(HEADER.format(**FOR_THIS_TORCH))
+    before = machine.files(), {each: each.read_bytes() for each in source.rglob("*.so")}
+    assert not imports(machine)
+    status, result = machine.fix("--yes")
+    assert status == 0 and imports(machine), result
+    code.write_text(code.read_text() + "print('edited')")
+    assert "edited" in machine.shell(f"{machine.python} -c 'import pkg'")[2]
+    assert machine.fix("--undo")[1]["undone"] and not imports(machine)
+    assert (machine.files(), {each: each.read_bytes() for each in source.rglob("*.so")}) == before
 
 
 def test_variables_are_handed_to_the_shell(machine):
@@ -142,8 +186,17 @@ def test_an_environment_without_pip_gets_a_command_that_runs(machine, absent_dep
     machine.assert_fixed("python.dependency-missing", "--module", "pkg")
 
 
-@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv on PATH")
-def test_an_environment_of_uvs_is_changed_with_uv(machine, stale_wheel):
+def test_a_conda_environment_gets_the_wheel_that_fits(machine, online):
+    prefix = machine.conda_environment(f"python={sysconfig.get_python_version()}", "pip")
+    machine.python = prefix / "bin/python"
+    machine.site = (machine.site / "torch").rename(prefix / machine.site.relative_to(machine.prefix) / "torch").parent
+    machine.prefix = prefix
+    publish_releases(machine)
+    machine.assert_fixed("abi.torch-mismatch", "--module", "pkg")
+
+
+def test_an_environment_of_uvs_is_changed_with_uv(machine):
+    publish_releases(machine)
     with (machine.root / "venv/pyvenv.cfg").open("a") as settings:
         settings.write("uv = 0.9.0\n")
     machine.write("here/uv.toml", f'no-index = true\nfind-links = ["{machine.root}/wheels"]\n')

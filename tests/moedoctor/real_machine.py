@@ -1,10 +1,9 @@
-"""Real venvs for `moedoctor check` to examine, with a miniature torch whose libraries are real ones."""
+"""Real venvs for `check` and `fix` to examine, with a miniature torch whose libraries are real ones."""
 
 import base64
 import hashlib
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -19,9 +18,6 @@ import pytest
 from click.testing import CliRunner
 
 from moedoctor.cli import main
-from moedoctor.probes.machine.toolkit import find_toolkits
-
-ROOT = Path(__file__).parents[3]
 
 C10 = """#include <string>
 namespace c10 {
@@ -46,7 +42,6 @@ def build():
     command = ['ninja', '-v']
 """
 EXTENSION = """#include <Python.h>
-#include <string>
 %s
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "%s"};
 PyMODINIT_FUNC PyInit_%s() { %s; return PyModule_Create(&definition); }
@@ -93,9 +88,9 @@ class Machine:
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
 
     def __init__(self, root, env):
-        self.root, self.env = root, env
-        venv.create(root / "venv", symlinks=True)
-        self.python = root / "venv/bin/python"
+        self.root, self.env, self.prefix = root, env, root / "venv"
+        venv.create(self.prefix, symlinks=True)
+        self.python = self.prefix / "bin/python"
         self.site = next(root.glob("venv/lib/*/site-packages"))
         self.cwd = root / "here"
         self.cwd.mkdir()
@@ -130,6 +125,7 @@ class Machine:
     def compiles(self, name, *flags, declare="", call="", to=None, cxx="g++"):
         """The shell command behind `extension`."""
         stem = Path(name).name
+        declare = "#include <string>\n" * ("std::string" in declare) + declare  # It takes most of the time.
         flags = (f"-I{sysconfig.get_path('include')}", f"-L{self.site}/torch/lib", "-lc10", *flags)
         command = shlex.join(map(str, [cxx, *FROM_STDIN, "-o", to or f"{name}{self.suffix}", *flags]))
         return f"{command} <<'END'\n{EXTENSION % (declare, stem, stem, call)}END"
@@ -217,6 +213,11 @@ class Machine:
             mounts += [shlex.join(["mount", "-t", "overlay", "-o", layers, "none", f"/{name}"])]
         self.in_a_namespace("; ".join(mounts), "-m")
 
+    def conda_environment(self, *packages):
+        prefix = self.root / "conda"
+        self.shell(f"micromamba create -qy -p {prefix} -c conda-forge {' '.join(packages)}")
+        return prefix
+
     def hide_from_path(self, *patterns):
         """PATH becomes one folder, with every program but these."""
         folder = Path(tempfile.mkdtemp(dir=self.root))
@@ -256,99 +257,39 @@ class Machine:
     def fix(self, *arguments):
         """Returns the exit status and the JSON of `moedoctor fix`."""
         run = self.run if self.wrapper or "LD_PRELOAD" in self.env else self.run_here
-        done = run("--json", *arguments, verb="fix")
+        done = run("--json", *(each for each in arguments if each != "--quick"), verb="fix")
         assert done.stdout, done.stderr
         return done.returncode, json.loads(done.stdout)
 
     def files(self):
-        """Every file of the venv, with its size and time."""
-        paths = (each for each in (self.root / "venv").rglob("*") if not {"__pycache__", ".lock"} & set(each.parts))
+        """Every file of the environment, with its size and time."""
+        paths = (each for each in self.prefix.rglob("*") if not {"__pycache__", ".lock"} & set(each.parts))
         return {each: each.is_dir() or (each.lstat().st_size, each.lstat().st_mtime_ns) for each in paths}
 
     def assert_fixed(self, finding_id, *arguments, consent=()):
         """`fix --yes` cures the finding, and `--undo` puts every file back."""
         before = self.files()
-        status, result = self.fix("--yes", *consent, *(each for each in arguments if each != "--quick"))
+        status, result = self.fix("--yes", *consent, *arguments)
         assert finding_id in [each["id"] for each in result["applied"]] and not status, result
         after = self.check(*arguments, before=result["shell"] or "true")
         assert finding_id not in after.ids and not after.errors, after.findings
-        assert self.fix("--undo")[0] == 0 and self.files() == before
+        assert self.fix("--undo")[0] == 0 and self.files() == before, self.files().items() ^ before.items()
         return result
+
+    def _is_for_fix(self, finding, arguments):
+        """Whether it is an error that needs neither root nor a person, or a warning that `fix` takes on."""
+        if finding["severity"] == "error":
+            safeties = ({each["safety"] for each in fix.get("actions", ())} for fix in finding["fixes"])
+            return any(each and each <= {"safe", "packages", "torch"} for each in safeties)
+        planned = self.fix("--dry-run", "--fetch-toolkit", *arguments)[1]["planned"]
+        return finding["id"] in [each["id"] for each in planned]
 
     def assert_cured(self, finding_id, *arguments):
         """The finding is there, it is the only error if it is one, and its first fix removes it."""
         report = self.check(*arguments)
         assert report.errors in ([], [finding_id]), report.findings
-        safeties = {each["safety"] for each in report[finding_id]["fixes"][0].get("actions", ())}
-        if os.environ.get("TEST_WITH_FIX") and report.errors and safeties <= {"safe", "packages", "torch"}:
+        if os.environ.get("TEST_WITH_FIX") and self._is_for_fix(report[finding_id], arguments):
             self.assert_fixed(finding_id, *arguments, consent=["--replace-torch", "--fetch-toolkit"])
         after = self.check(*arguments, before=report.command(finding_id))
         assert finding_id not in after.ids and not after.errors, after.findings
         return report
-
-
-@pytest.fixture(scope="session")
-def toolkit():
-    usable = [each for each in find_toolkits() if each.version and each.library("libcudart.so")]
-    usable = [each for each in usable if each.layout == "nvidia" and each.version.major >= 12]
-    return usable[0] if usable else pytest.skip("needs CUDA 12 or later in NVIDIA's layout")
-
-
-@pytest.fixture(scope="session")
-def toolchain():
-    def toolchain(name):
-        prefix = Path(os.environ.get("TEST_TOOLCHAINS", os.devnull), name)
-        return prefix if prefix.is_dir() else pytest.skip(f"needs {name} in $TEST_TOOLCHAINS; .ci/run installs it")
-
-    return toolchain
-
-
-@pytest.fixture
-def online(machine):
-    """The machine gets the settings with which pip, apt and micromamba reach their indexes, and a store of its own."""
-    if not (os.environ.get("TEST_INSTALLS") and shutil.which("micromamba")):
-        pytest.skip("downloads packages: needs micromamba and TEST_INSTALLS=1")
-    settings = re.compile("(?i)proxy|cert|ca_bundle|^pip_|^conda_channel|mamba")
-    machine.env["MAMBA_ROOT_PREFIX"] = Path.home() / ".local/share/mamba"
-    machine.env |= {name: value for name, value in os.environ.items() if settings.search(name)}
-    machine.env["MOECORE_HOME"] = machine.root / "store"
-    yield
-    shutil.rmtree(machine.root)
-
-
-@pytest.fixture(scope="session")
-def shared(tmp_path_factory):
-    """The miniature torch, and a store that remembers the trial compiles."""
-    machine = Machine(tmp_path_factory.mktemp("shared"), {})
-    lib = machine.root / "torch/lib"
-    machine.library(lib / "libc10.so", C10, "-Wl,-soname,libc10.so")
-    machine.library(lib / "libtorch_global_deps.so", "", f"-L{lib}", "-lc10", "-Wl,-rpath,$ORIGIN")
-    machine.write("torch/__init__.py", TORCH)
-    machine.write("torch/utils/cpp_extension.py", CPP_EXTENSION)
-    machine.write("torch/include/ATen/ATen.h", "#if __cplusplus < 201703L\n#error\n#endif\n")
-    machine.write("torch/include/ATen/cuda/CUDAContext.h", "#include <cusparse.h>\n")
-    machine.write("torch/include/torch/extension.h")
-    return machine.root
-
-
-@pytest.fixture
-def machine(tmp_path, shared, toolkit):
-    """Healthy as far as a machine without a GPU can be."""
-    env = {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "HOME": tmp_path / "home",
-        "MOECORE_HOME": shared / "store",
-        "CUDA_HOME": toolkit.root,
-        # moecore has no kernels for Turing, so only the trial extension is compiled.
-        "TORCH_CUDA_ARCH_LIST": "7.5+PTX",
-    }
-    machine = Machine(tmp_path, env)
-    shutil.copytree(shared / "torch", machine.site / "torch")
-    machine.torch_for(f"{toolkit.version.major}.{toolkit.version.minor}")
-    # The doctor needs the checkout on its path, and the real moecore does not run on this torch.
-    machine.write(tmp_path / "path/moecore/__init__.py", "MoE = lambda *shape: id")
-    (tmp_path / "path/moedoctor").symlink_to(ROOT / "moedoctor")
-    env["PYTHONPATH"] = tmp_path / "path"
-    # On a machine with a GPU, the miniature torch would rightly be blamed for not finding it.
-    env["CUDA_VISIBLE_DEVICES"] = ""
-    return machine

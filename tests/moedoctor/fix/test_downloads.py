@@ -8,12 +8,6 @@ import pytest
 pytestmark = pytest.mark.usefixtures("online")
 
 
-def conda_environment(machine, *packages):
-    prefix = machine.root / "conda"
-    machine.shell(f"micromamba create -qy -p {prefix} -c conda-forge {' '.join(packages)}")
-    return prefix
-
-
 def without_toolkits(machine):
     del machine.env["CUDA_HOME"]
     machine.hide_from_path("nvcc")
@@ -52,7 +46,7 @@ def test_a_toolkit_for_moecore_alone(machine, fresh):
 
 
 def test_the_parts_that_a_conda_toolkit_lacks(machine):
-    prefix = conda_environment(machine, "cuda-nvcc-tools", "cuda-version=12.4")
+    prefix = machine.conda_environment("cuda-nvcc-tools", "cuda-version=12.4")
     machine.torch_for("12.4")
     machine.env |= {"CUDA_HOME": prefix, "CPATH": prefix / "targets/x86_64-linux/include"}
     project = machine.write("project/setup.py", "CUDAExtension('ext', ['ext.cpp'])").parent
@@ -65,7 +59,7 @@ def test_the_parts_that_a_conda_toolkit_lacks(machine):
 
 
 def test_the_old_libstdcxx_of_a_conda_environment(machine):
-    prefix = conda_environment(machine, f"python={sysconfig.get_python_version()}", "libstdcxx-ng=9")
+    prefix = machine.conda_environment(f"python={sysconfig.get_python_version()}", "libstdcxx-ng=9")
     machine.python = prefix / "bin/python"
     machine.env["PYTHONPATH"] = f"{machine.env['PYTHONPATH']}:{machine.site}"
     machine.write(machine.site / "pkg/__init__.py", "import torch\nfrom . import _C\n")
