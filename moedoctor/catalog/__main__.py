@@ -10,8 +10,8 @@ _INTRODUCTION = """\
 # Findings
 
 Every moedoctor command names what it finds by one of these ids. An id keeps its meaning in all later releases.
-`moedoctor rules` lists them, and `moedoctor rules ID` explains one. [check.md](check.md) describes severities and
-says which ids `moedoctor check` looks for.
+`moedoctor rules` lists them, and `moedoctor rules ID` explains one.
+[check.md](check.md#reading-the-report) describes the severities.
 """
 
 

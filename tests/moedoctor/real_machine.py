@@ -126,7 +126,7 @@ class Machine:
         """The shell command behind `extension`."""
         stem = Path(name).name
         declare = "#include <string>\n" * ("std::string" in declare) + declare  # It takes most of the time.
-        flags = (f"-I{sysconfig.get_path('include')}", f"-L{self.site}/torch/lib", "-lc10", *flags)
+        flags = ("-std=c++11", f"-I{sysconfig.get_path('include')}", f"-L{self.site}/torch/lib", "-lc10", *flags)
         command = shlex.join(map(str, [cxx, *FROM_STDIN, "-o", to or f"{name}{self.suffix}", *flags]))
         return f"{command} <<'END'\n{EXTENSION % (declare, stem, stem, call)}END"
 
