@@ -49,11 +49,11 @@ class Backend:
         """A warning for each tool that could not be had. The build may do without it."""
 
     def get_tools(self, env: Mapping[str, str], reporter: Reporter) -> None:
-        self._add_layer(self._requires, reporter)
+        self.add_tools(self._requires, reporter)
         # To ask setuptools would run setup.py, and so import torch, once more.
         setup = read_source(self._project / "setup.py") + read_source(self._project / "setup.cfg")
         if not self._name.startswith("setuptools.") or "setup_requires" in setup:
-            self._add_layer(self._call("get_requires_for_build_wheel", [], env)[0] or [], reporter)
+            self.add_tools(self._call("get_requires_for_build_wheel", [], env)[0] or [], reporter)
 
     def build_wheel(self, env: Mapping[str, str], on_line: Callable[[str], None]) -> tuple[Path | None, Outcome]:
         folder = self._work / "wheel"
@@ -81,8 +81,9 @@ class Backend:
         log = run_logged([str(self._python.executable), *words], self._project, {**env, **variables}, on_line)
         return json.loads(answer.read_bytes()) if log.ok and answer.exists() else None, log
 
-    def _add_layer(self, lines: list[str], reporter: Reporter) -> None:
-        present, wanted = installed(self._python, self._layers), []
+    def add_tools(self, lines: list[str], reporter: Reporter) -> bool:
+        """Get those of these requirements that are not met. Returns whether any was added."""
+        present, wanted, count = installed(self._python, self._layers), [], len(self._layers)
         for line in lines:
             with contextlib.suppress(InvalidRequirement):
                 each = Requirement(line)
@@ -91,10 +92,11 @@ class Backend:
                 if applies(each.marker, self._python) and not is_given and (each.extras or not is_met(each, present)):
                     wanted.append(each)
         if not wanted:
-            return
+            return False
         reporter.working("Getting the tools that the build asks for")
         with contextlib.suppress(BuildFailed):
-            return self._layers.insert(0, self._layer(wanted))
+            self._layers.insert(0, self._layer(wanted))
+            return True
         # One tool that cannot be had, or that asks for another torch, must not cost the build the others.
         for each in wanted:
             for is_alone in (False, True)[: 1 + (canonicalize_name(each.name) not in present)]:
@@ -103,6 +105,7 @@ class Backend:
                     break
                 except BuildFailed as failure:
                     self.doubts += () if is_alone else map(as_warning, failure.findings)
+        return len(self._layers) > count
 
     def _layer(self, wanted: list[Requirement], *, is_alone: bool = False) -> Path:
         """What the environment has already, as torch, is not repeated in it. `is_alone` leaves out all dependencies."""

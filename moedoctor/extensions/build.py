@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moedoctor.extensions.backend import Backend
+from moedoctor.extensions.cmake import needed_cmake
 from moedoctor.extensions.mirror import fetch_submodules, mirror
 from moedoctor.extensions.obtain import Tree
 from moedoctor.extensions.packages import Pip
@@ -77,6 +78,9 @@ class Build:
         )
         self.backend = Backend(self.project, plan.python, pip, self._work)
         self.backend.get_tools(self._variables(), reporter)
+        self._cmake = read_source(self._records / "cmake")
+        if self._cmake:
+            self.backend.add_tools([self._cmake], reporter)
         self.log.write_text("")
 
     @property
@@ -93,6 +97,8 @@ class Build:
         repairs = [Repair(*repair, tuple(sorted(names))) for repair, names in sorted(files.items())]
         if self._settings.nvcc_flags:
             repairs.append(Repair("hidden-kernels", "Made kernels visible to other files, as they were before CUDA 13"))
+        if self._cmake:
+            repairs.append(Repair("cmake", f"Built with {self._cmake} from the package index"))
         if self.backend.refuses_wheels:
             repairs.append(Repair("prebuilt", "Built from source, as the prebuilt wheel could not be downloaded"))
         return repairs
@@ -120,7 +126,9 @@ class Build:
 
     def repair(self, symptoms: str) -> bool:
         """Prepare another run, if the output or these further symptoms call for one."""
-        is_repaired = self._settings.repairs and (self._skip_download() or self._show_kernels(symptoms))
+        is_repaired = self._settings.repairs and (
+            self._skip_download() or self._show_kernels(symptoms) or self._get_cmake()
+        )
         if is_repaired:
             self._mirror()
         return is_repaired
@@ -144,6 +152,16 @@ class Build:
             (self._records / "visible-kernels").touch()
             return True
         return False
+
+    def _get_cmake(self) -> bool:
+        wanted = not self._cmake and needed_cmake(self.output, self.project)
+        if not (wanted and self.backend.add_tools([wanted], self._reporter)):
+            return False
+        self._cmake = wanted
+        (self._records / "cmake").write_text(wanted)
+        for cache in self.project.glob("build/temp.*/**/CMakeCache.txt"):  # It holds the other CMake's choices.
+            cache.unlink()
+        return True
 
     def _mirror(self) -> None:
         # An edit is kept only if the build then succeeded.

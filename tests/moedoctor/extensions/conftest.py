@@ -49,17 +49,18 @@ class User:
             shutil.copy(PROJECTS / shared, self.folder / name)
         return self.folder / name
 
-    def publish(self, name, files, requires=""):
+    def publish(self, name, files, requires="", version="0.1"):
         """Put a wheel where this user's pip finds it."""
         self.env["PIP_FIND_LINKS"] = str(self.folder)
         requires = requires and f"Requires-Dist: {requires}"
         about = {
-            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 0.1\n{requires}",
+            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}",
             "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
             "RECORD": "",
         }
-        with zipfile.ZipFile(path := self.folder / f"{name}-0.1-py3-none-any.whl", "w") as wheel:
-            for file, text in (files | {f"{name}-0.1.dist-info/{key}": text for key, text in about.items()}).items():
+        with zipfile.ZipFile(path := self.folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            metadata = {f"{name}-{version}.dist-info/{key}": text for key, text in about.items()}
+            for file, text in (files | metadata).items():
                 wheel.writestr(file, text)
         return path
 

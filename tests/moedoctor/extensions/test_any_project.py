@@ -83,6 +83,21 @@ def test_cmake_gets_its_tools_in_a_layer_the_archs_and_the_repairs(user):
     ]
 
 
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+@pytest.mark.parametrize("versions", ["99.0", "3.15...99.0"])
+def test_a_project_for_a_later_cmake_gets_it_and_keeps_it(user, versions):
+    later = "def main(): open('out/later.py', 'w').write('answer = lambda: 99')"
+    entry_point = "[console_scripts]\ncmake = later_cmake:main"
+    user.publish("cmake", {"later_cmake.py": later, "cmake-99.0.dist-info/entry_points.txt": entry_point}, "", "99.0")
+    lists = f"cmake_minimum_required(VERSION {versions})\nproject(later NONE)\ncommand_of_a_later_cmake()"
+    project = user.plain_project("later", {"CMakeLists.txt": lists}, "cmake -Bbuild/temp.cmake")
+    assert user.install(project, "--no-repair")["errors"]
+    for _ in range(2):
+        report = user.install(project)
+        assert (report["errors"], kinds(report), user.answer("later")) == ({}, ["cmake"], 99)
+    assert "CMake Error" not in Path(report["log"]).read_text() and not [*user.site.glob("*cmake*")]
+
+
 def test_a_missing_header_fails_the_build_before_the_other_files_compile(user):
     steps = "".join(f"build {name}.o: cxx {name}.cpp\n" for name in "abz")
     files = {"a.cpp": "", "b.cpp": "", "z.cpp": "#include <absent.h>"}
