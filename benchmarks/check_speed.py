@@ -16,12 +16,12 @@ import time
 
 PEER = "collect_env"
 CHECK = ("moedoctor", "check")
-# In the order of a round, which starts with an empty store: the arguments, and the most time as a share of the peer's.
+# In the order of a round, which starts with an empty store.
 CASES = {
-    PEER: (("torch.utils.collect_env",), None),
-    "check, first run": (CHECK, 2.0),
-    "check, trials cached": (CHECK, 1.2),
-    "check --quick": ((*CHECK, "--quick"), 0.3),
+    PEER: ("torch.utils.collect_env",),
+    "check, first run": CHECK,
+    "check, later runs": CHECK,
+    "check --quick": (*CHECK, "--quick"),
 }
 
 
@@ -44,17 +44,16 @@ def main() -> None:
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in CASES}
     for _ in range(options.rounds):
         with tempfile.TemporaryDirectory() as home:
-            for name, (arguments, _) in CASES.items():
+            for name, arguments in CASES.items():
                 samples[name].append(measure(arguments, home, options.python))
     medians = {
         name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in samples.items()
     }
     print(f"{len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}\n")
-    print("| Command | Seconds | Processor seconds | Ratio | Target |\n|---|---|---|---|---|")
-    for name, (seconds, processor) in medians.items():
-        print(
-            f"| {name} | {seconds:.2f} | {processor:.2f} | {seconds / medians[PEER][0]:.2f} | {CASES[name][1] or ''} |"
-        )
+    print("| Command | Seconds | Processor seconds |\n|---|---|---|")
+    for name, row in medians.items():
+        cells = (f"{own:.2f} ({own / peer:.2f})" for own, peer in zip(row, medians[PEER], strict=True))
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

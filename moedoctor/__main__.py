@@ -1,11 +1,13 @@
 """The entry point of the `moedoctor` command, and of `python -m moedoctor`."""
 
+import gc
 import os
 import sys
 
 
 def main() -> None:
     """Prepare the process before anything slow is imported, and run the command line."""
+    gc.set_threshold(100_000)  # Nearly all that a command allocates lives until it ends.
     try:
         for number, name in enumerate(("stdin", "stdout", "stderr")):
             if getattr(sys, name) is None:  # It is closed, and the next file to be opened would take its place.

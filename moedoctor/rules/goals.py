@@ -46,7 +46,7 @@ def commands_that_cure(facts: Facts, findings: Sequence[Finding]) -> list[Fix]:
     python = () if facts.python.executable == Path(choose_interpreter()) else ("--python", str(facts.python.executable))
     archs = [word for arch in request.archs for word in ("--arch", arch)]
     # `fix --module` leaves the toolchain alone.
-    of_imports = [*torch.installation(facts), *module.modules(facts)]
+    of_imports = [*torch.installation(facts), *module.modules(facts)] if request.modules else []
     is_narrow = request.modules and not request.project
     curable = [fixes[0] for each in goals(facts, findings) if (fixes := automatic_fixes(each))]
     actions = [action for fix in curable for action in fix.actions]

@@ -282,11 +282,11 @@ def _with_its_origin(facts: Facts, module: Module, finding: Finding) -> Finding:
 
 def _fix_for_its_owner(facts: Facts, module: Module, binary: Binary) -> Fix | None:
     """If the file belongs to another package that this one imports, point to that package."""
+    if not module.copies or binary.path.is_relative_to(module.copies[0].copy.path):
+        return None
     sites = [site for site in facts.python.sys_path if binary.path.parent.is_relative_to(site)]
     parts = binary.path.relative_to(max(sites, key=lambda site: len(site.parts))).parts if sites else ()
-    if len(parts) < 2 or not parts[0].isidentifier() or parts[0] == module.package or not module.copies:
-        return None
-    if binary.path.is_relative_to(module.copies[0].copy.path):
+    if len(parts) < 2 or not parts[0].isidentifier() or parts[0] == module.package:
         return None
     summary = f"The file belongs to {parts[0]}, which {module.package} imports. This tells how to mend that:"
     return Fix(summary, Examine(str(facts.python.executable), parts[0]))

@@ -33,7 +33,7 @@ _SIGNATURES = (
     (r"version `GLIBC_", "loader.glibc-too-old", "needs a newer glibc than this machine's"),
     (r"cannot open shared object file", "loader.library-missing", "needs a library that is not found"),
     (
-        r"error: .?(new|functional|iostream|chrono|bits/\S+|features\.h).?(: No such| file not)",
+        r"error: .?(new|functional|iostream|stdexcept|tuple|chrono|bits/\S+|features\.h).?(: No such| file not)",
         "compiler.missing",
         "lacks its own C or C++ headers",
     ),

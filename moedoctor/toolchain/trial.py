@@ -28,30 +28,38 @@ from moedoctor.system.files import matching
 from moedoctor.system.process import TRIAL_TIMEOUT, Outcome, run, threads
 from moedoctor.system.redaction import hidden_values
 
-# nvcc has one front end for both passes, so only the host's reads the standard headers.
-# <chrono> breaks gcc 10.3 and some clangs, which count as gcc 4. With a later gcc, C++20's would only double the time.
+# nvcc has one front end for both passes, so each header is read in only one of them.
+# <chrono> breaks gcc 10.3 and some clangs, which count as gcc 4, and <functional> only an nvcc that has no C++20.
+# Elsewhere, C++20's versions of the two would treble the time.
 _KERNEL = """\
 #ifndef __CUDA_ARCH__
 #if __GNUC__ < 11 || __cplusplus < 202002L
 #include <chrono>
 #endif
+#if __cplusplus < 202002L
 #include <functional>
 #endif
+#include <tuple>
+#else
 #include <cuda_fp16.h>
 #if __CUDACC_VER_MAJOR__ >= 11
 #include <cuda_bf16.h>
 #endif
+#endif
 
-__global__ void widen(const __half* from, float* to) { *to = __half2float(*from); }
+__global__ void round_to_half(float* value) {
+#ifdef __CUDA_ARCH__
+    *value = __half2float(__float2half(*value));
+#endif
+}
 
-void launch() { widen<<<1, 1>>>(nullptr, nullptr); }
+void launch() { round_to_half<<<1, 1>>>(nullptr); }
 """
 # It needs the newest symbols of libstdc++ that real, optimised extensions do: gcc 13's for streams, 14's for noexcept.
 _HOST = """\
 #if __has_include(<Python.h>)
 #include <Python.h>
 #endif
-#include <functional>
 #ifndef TORCH_HAS_STREAMS
 #include <iostream>
 #endif
@@ -65,7 +73,7 @@ extern "C" int trial()
     noexcept
 #endif
 {
-    std::function<void()> fail = [] { throw std::runtime_error(std::string("*")); };
+    void (*volatile fail)() = [] { throw std::runtime_error(std::string("*")); };
     try { fail(); } catch (const std::exception& error) { return error.what()[0]; }
     return 0;
 }

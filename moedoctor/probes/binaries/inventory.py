@@ -87,8 +87,9 @@ def _read_package(folder: Path) -> dict[str, Any]:
     header = (read_text(folder / "METADATA", 1 << 17) or read_text(folder / "PKG-INFO", 1 << 17)).partition("\n\n")[0]
     fields = dict(reversed(re.findall(r"(?m)^(Name|Version): *(\S+)", header)))
     record, declared = read_text(folder / "RECORD", limit=1 << 24), read_text(folder / "top_level.txt").split()
-    packages = re.findall(r"(?m)^(\w+)/__init__\.py,", record)
-    modules = {*packages, *declared, *re.findall(r"(?m)^(\w+)\.(?:py|[^/,]*so),", record)}
+    # A pattern that begins with a line break is searched for far faster than one that begins with ^.
+    packages = re.findall(r"\n(\w+)/__init__\.py,", f"\n{record}")
+    modules = {*packages, *declared, *re.findall(r"\n(\w+)\.(?:py|[^/,]*so),", f"\n{record}")}
     libraries = [line.partition(",")[0] for line in record.splitlines() if ".so," in line]
     if not record or '"editable": true' in read_text(folder / "direct_url.json"):
         compiled = set(declared)

@@ -119,6 +119,7 @@ def test_a_compiler_whose_output_does_not_load(machine, toolchain):
 
 
 def test_a_pair_in_range_that_fails_on_functional(machine):
+    machine.write(machine.site / "torch/utils/cpp_extension.py", "flags = ['-std=c++17']")
     header = machine.write("include/bits/std_function.h", "#error parameter packs not expanded with '...'\n")
     machine.env["CC"] = machine.write("bin/gcc", f'#!/bin/sh\nexec gcc -I{header.parents[1]} "$@"')
     machine.assert_cured("compiler.known-bug")
@@ -209,8 +210,8 @@ def test_a_compiler_cache_that_fails(cache, machine):
 
 
 def test_no_compiler_is_offered_that_fails_as_well(machine):
-    machine.write("include/functional", "#include <bits/absent.h>")
-    machine.write("include/chrono", "#include <bits/absent.h>")
+    for header in ("tuple", "stdexcept"):
+        machine.write(f"include/{header}", "#include <bits/absent.h>")
     for name in ("c++", "g++", "gcc"):
         machine.script(f"only/{name}", f'exec {shutil.which(name)} -I{machine.root}/include "$@"')
     machine.env["PATH"] = machine.root / "only"
