@@ -188,10 +188,10 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
 
         def compiles(toolchain: Toolchain, archs: Sequence[str]) -> bool:
             """moecore's kernels usually take the tools of the trial extension, so one compile can serve for both."""
-            tried = trial.result() if trial and _are_the_same(toolchain, archs, tools.result()) else None
+            tried = trial.result() if trial and _trial_uses(toolchain, archs, tools.result()) else None
             return bool(tried and tried.nvcc_passed)
 
-        only_stored = quick or request.for_repair
+        only_stored = quick or request.for_fix
         kernels = pool.submit(
             lambda: probe_kernels(driver.result(), python.torch, compiles, requested=request.archs, quick=only_stored)
         )
@@ -203,7 +203,7 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
         def examine_module(name: str) -> Module:
             timeout = request.import_timeout if name in imported and not quick else None
             module = probe_module(name, located, loader, asked=name in imported, import_timeout=timeout)
-            return module.with_spares(_library_dirs(python, toolkits.result()))
+            return module.with_off_path_libraries(_library_dirs(python, toolkits.result()))
 
         names = dict.fromkeys([*request.modules, *filter(located.copies.get, (*request.also_imported, *others))])
         modules = pool.map(examine_module, () if python.problem else names)
@@ -237,7 +237,7 @@ def gather_facts(executable: str | Path = sys.executable, request: Request | Non
         )
 
 
-def _are_the_same(toolchain: Toolchain, archs: Sequence[str], tools: ExtensionTools) -> bool:
+def _trial_uses(toolchain: Toolchain, archs: Sequence[str], tools: ExtensionTools) -> bool:
     """Whether torch takes this toolchain too, with no variable that alters it, and its nvcc knows `archs`."""
     host = tools.nvcc_host.compiler
     return (

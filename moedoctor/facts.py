@@ -60,12 +60,12 @@ class Request:
     log: LoggedFailure | None = None
     also_imported: tuple[str, ...] = ()
     """Packages to import as those in `modules` are, without narrowing the check to them."""
-    for_repair: bool = False
+    for_fix: bool = False
     """Leave out what was not asked about: moecore's kernels and, if only modules are named, the toolchain."""
 
     @property
     def is_about_builds(self) -> bool:
-        return not (self.for_repair and self.modules) or self.project is not None
+        return not (self.for_fix and self.modules) or self.project is not None
 
 
 @dataclass(frozen=True)

@@ -75,12 +75,12 @@ class _StepFailed(Exception):
     """The message says why, for the user."""
 
 
-class Repair:
+class FixRun:
     """One run of `fix` on one environment. Making it examines the environment and changes nothing."""
 
     def __init__(self, python: str, request: Request, supervisor: Supervisor, *, fetch_toolkit: bool = False) -> None:
         self._python, self._supervisor, self._fetch_toolkit = python, supervisor, fetch_toolkit
-        self._request = replace(request, for_repair=True)
+        self._request = replace(request, for_fix=True)
         self._tried: set[Fix] = set()
         self.report = self._examine()
 

@@ -223,7 +223,7 @@ def _project(project: Project, verbose: bool) -> Iterator[Row]:
 
 
 def _describe_found(found: Found) -> str:
-    return str(found.path or (f"not found, but there is {found.spare}" if found.spare else "not found"))
+    return str(found.path or (f"not found, but there is {found.off_path}" if found.off_path else "not found"))
 
 
 def _shortened(lines: list[str], verbose: bool, most: int = _SHORT_LIST) -> list[str]:

@@ -17,7 +17,7 @@ from moedoctor.cli.check import print_environment_note
 from moedoctor.cli.examining import request_options
 from moedoctor.facts import Request
 from moedoctor.findings import exit_status
-from moedoctor.fix import Repair, Result, Step, Supervisor
+from moedoctor.fix import FixRun, Result, Step, Supervisor
 from moedoctor.probes.machine.python import probe_python
 from moedoctor.rules.goals import automatic_fixes, goals
 from moedoctor.system.journal import ChangedSince, undo_last
@@ -87,14 +87,14 @@ def command(
         return _undo(python, as_json)
     with contextlib.closing(_Terminal(as_json, yes, replace_torch)) as terminal:
         terminal.working("Examining this machine")
-        repair = Repair(python, request, terminal, fetch_toolkit=fetch_toolkit)
+        fix_run = FixRun(python, request, terminal, fetch_toolkit=fetch_toolkit)
         terminal.close()
-        print_environment_note(repair.report, stderr=as_json)
-        plan = repair.plan()
+        print_environment_note(fix_run.report, stderr=as_json)
+        plan = fix_run.plan()
         must_ask = bool(plan) and not (dry_run or yes or terminal.can_ask)
         if plan and (dry_run or must_ask):
             terminal.show(plan)
-        result = repair.run() if plan and not (dry_run or must_ask) else Result(repair.report.findings)
+        result = fix_run.run() if plan and not (dry_run or must_ask) else Result(fix_run.report.findings)
     if as_json:
         output.print_json(
             result.findings,
@@ -105,7 +105,7 @@ def command(
             script=result.script,
         )
     elif not must_ask:
-        _print_result(result, repair.report, plan if dry_run else (), fetch_toolkit)
+        _print_result(result, fix_run.report, plan if dry_run else (), fetch_toolkit)
     if must_ask:
         raise CannotRun("Nothing was changed: there is no terminal to ask on. Add --yes to go ahead.")
     sys.exit(exit_status(result.findings))

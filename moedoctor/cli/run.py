@@ -15,7 +15,7 @@ import click
 
 from moedoctor.cli import output
 from moedoctor.cli.env import plan_options, try_plan
-from moedoctor.extensions.blame import with_quote
+from moedoctor.extensions.failure import with_quote
 from moedoctor.extensions.plan import Options
 from moedoctor.logs import explain
 from moedoctor.system.files import read_text

@@ -12,10 +12,10 @@ from pathlib import Path
 from packaging.version import Version
 
 from moedoctor.extensions.build import Build
-from moedoctor.extensions.keys import area
+from moedoctor.extensions.keys import extensions_folder
 from moedoctor.extensions.plan import Plan
 from moedoctor.extensions.portable import local_version
-from moedoctor.extensions.predictions import facts_under
+from moedoctor.extensions.predictions import facts_with_plan
 from moedoctor.extensions.variables import plain_environment
 from moedoctor.extensions.wheel import MANIFEST_NAME, Wheel
 from moedoctor.findings import Finding, Fix, Severity, first_few
@@ -37,7 +37,7 @@ class Audit:
 
     def __init__(self, wheel: Wheel, plan: Plan, build: Build | None = None) -> None:
         self._wheel, self.plan, self._build = wheel, plan, build
-        self._facts = facts_under(plan, build.project if build else None)
+        self._facts = facts_with_plan(plan, build.project if build else None)
         self.loader = loader_with_torch(plan.python.executable, plan.torch.path, plain_environment())
         _load_neighbours(wheel, plan, self.loader)
         self.binaries = [inspect_binary(path, self.loader) for path in wheel.libraries]
@@ -145,7 +145,7 @@ class Audit:
             summary = f"{binary.path.name} has a folder of stubs on its run-time path, where they would hide the driver"
             yield Finding("loader.wrong-library", "error", summary, (stubs[0],), (_CORRECT,))
         for each in binary.libraries:
-            if each.path and each.path.is_relative_to(area() / "work"):
+            if each.path and each.path.is_relative_to(extensions_folder() / "work"):
                 summary = f"{binary.path.name} needs {each.name}, which is only in the build folder"
                 yield Finding("loader.library-missing", "error", summary, (str(each.path),), (_CORRECT,))
 

@@ -14,8 +14,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from moedoctor.extensions.dependencies import applies
-from moedoctor.extensions.keys import digest
-from moedoctor.extensions.packages import TORCH_PART, Pip, installed, is_met, script, supply
+from moedoctor.extensions.keys import short_hash
+from moedoctor.extensions.packages import TORCH_PART, Pip, installed, is_met, lend_packages, script
 from moedoctor.findings import Finding
 from moedoctor.probes.machine.python import Python
 from moedoctor.system.files import read_source
@@ -42,10 +42,10 @@ class Backend:
             raise BuildFailed(Finding("build.source-error", "error", summary, (str(error),))) from error
         self._name: str = table.get("build-backend", "setuptools.build_meta:__legacy__")
         self._path, self._requires = table.get("backend-path", []), table.get("requires", [])
-        self._layers = [supply(pip.lent)] if pip.lent else []
+        self._layers = [lend_packages(pip.lent)] if pip.lent else []
         self.refuses_wheels = False
         """Whether the build is kept from downloading a prebuilt wheel."""
-        self.doubts: list[Finding] = []
+        self.missing_tools: list[Finding] = []
         """A warning for each tool that could not be had. The build may do without it."""
 
     def get_tools(self, env: Mapping[str, str], reporter: Reporter) -> None:
@@ -104,12 +104,12 @@ class Backend:
                     self._layers.insert(0, self._layer([each], is_alone=is_alone))
                     break
                 except BuildFailed as failure:
-                    self.doubts += () if is_alone else map(as_warning, failure.findings)
+                    self.missing_tools += () if is_alone else map(as_warning, failure.findings)
         return len(self._layers) > count
 
     def _layer(self, wanted: list[Requirement], *, is_alone: bool = False) -> Path:
         """What the environment has already, as torch, is not repeated in it. `is_alone` leaves out all dependencies."""
-        layer = self._work / "tools" / digest(sorted(map(str, wanted)), self._python.prefix, is_alone)
+        layer = self._work / "tools" / short_hash(sorted(map(str, wanted)), self._python.prefix, is_alone)
         if not layer.is_dir():
             what = f"{', '.join(each.name for each in wanted)}, for the build,"
             draft = layer.with_suffix(".part")

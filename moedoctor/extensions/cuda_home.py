@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from moedoctor.extensions.keys import area, digest, stamp
+from moedoctor.extensions.keys import extensions_folder, short_hash, stamp
 from moedoctor.extensions.links import publish_links
 from moedoctor.findings import Finding
 from moedoctor.logs.failure import name_cause
@@ -55,7 +55,9 @@ def merge(toolkit: Toolkit, wheels: Sequence[Path], libcuda: Path | None, cxx: P
         if not libcuda and STUB not in links:
             _compile_stub(draft, cxx)
 
-    return publish_links(area() / "cuda" / f"{toolkit.version}-{digest(links, stamp(toolkit.nvcc))}", links, complete)
+    return publish_links(
+        extensions_folder() / "cuda" / f"{toolkit.version}-{short_hash(links, stamp(toolkit.nvcc))}", links, complete
+    )
 
 
 def _shares_folders(toolkit: Toolkit) -> bool:

@@ -15,10 +15,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from moedoctor import store
-from moedoctor.extensions import blame, dependencies, editable, manifest, predictions
+from moedoctor.extensions import dependencies, editable, manifest, predictions
 from moedoctor.extensions.audit import ALLOW, Audit
 from moedoctor.extensions.build import Build, Repair
-from moedoctor.extensions.keys import digest
+from moedoctor.extensions.failure import explain_failure, with_quote
+from moedoctor.extensions.keys import short_hash
 from moedoctor.extensions.matching import install_matching
 from moedoctor.extensions.obtain import Tree, obtain, obtain_wheel
 from moedoctor.extensions.packages import TORCH_PART, Pip, installed, is_met
@@ -250,7 +251,9 @@ class _Job:
         """Build a wheel that passes the audit. Its work folder stays locked meanwhile."""
         plan, tree = self.session.plan, self._obtain()
         flags = {name: value for name, value in plan.variables.applied().items() if name in manifest.FLAGS}
-        name = f"{self.source.label}.{digest(str(self.source))[:6]}-{digest(plan.key, flags, self.session.repair)}"
+        name = (
+            f"{self.source.label}.{short_hash(str(self.source))[:6]}-{short_hash(plan.key, flags, self.session.repair)}"
+        )
         with work_folder(name, lambda: self.reporter.working("Waiting for another build of this source")) as work:
             build = Build(tree, work, plan, self.pip, self.reporter, repair=self.session.repair)
             self.project, self.product.log = build.project, build.log
@@ -262,7 +265,7 @@ class _Job:
             self.product.repairs = build.repairs
             for repair in build.repairs:
                 self.reporter.note("repaired", str(repair))
-            self._judge([*findings, *build.warnings, *(build.backend.doubts if exit_status(findings) else ())])
+            self._judge([*findings, *build.warnings, *(build.backend.missing_tools if exit_status(findings) else ())])
             assert wheel and audit
             self.product.wheel = wheel.path
             yield wheel, audit
@@ -305,7 +308,7 @@ class _Job:
 
     def _attempt(self, build: Build) -> tuple[Wheel | None, Audit | None, list[Finding]]:
         if not (path := build.run()):
-            return None, None, blame.explain_failure(build.output)
+            return None, None, explain_failure(build.output)
         self.reporter.working("Auditing the wheel")
         wheel = read_wheel(path, Path(tempfile.mkdtemp(dir=self.scratch), "wheel"))
         audit = Audit(wheel, self.session.plan, build)
@@ -325,12 +328,12 @@ class _Job:
 
     def _judge(self, findings: Iterable[Finding]) -> None:
         """Stop at an error, and carry warnings along."""
-        quoted = [blame.with_quote(each, self.project) for each in findings]
+        quoted = [with_quote(each, self.project) for each in findings]
         if exit_status(quoted):
             first, *rest = sorted(quoted, key=lambda each: each.severity != "error")
-            way_round = run_on_moecore(
+            alternatives = run_on_moecore(
                 re.split("[-.]", self.source.label.lower())[0], self.session.planner().torch.version
             )
-            raise BuildFailed(replace(first, fixes=(*first.fixes, *way_round)), *rest)
+            raise BuildFailed(replace(first, fixes=(*first.fixes, *alternatives)), *rest)
         self.warnings += quoted
         self.session.result.findings += quoted

@@ -10,12 +10,12 @@ from pathlib import Path
 from moedoctor import store
 
 
-def area() -> Path:
+def extensions_folder() -> Path:
     """The part of the store that serves other projects."""
     return store.home() / "extensions"
 
 
-def digest(*parts: object) -> str:
+def short_hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=str, sort_keys=True).encode()).hexdigest()[:12]
 
 

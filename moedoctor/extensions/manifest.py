@@ -12,7 +12,7 @@ from typing import Any
 from moedoctor.catalog.variables import FLAG_VARIABLES, INCLUDE_VARIABLES
 from moedoctor.extensions.audit import Audit
 from moedoctor.extensions.build import Repair
-from moedoctor.extensions.keys import area
+from moedoctor.extensions.keys import extensions_folder
 from moedoctor.extensions.source import Source
 from moedoctor.extensions.wheel import Wheel
 from moedoctor.extensions.wrapper.records import checksum
@@ -72,7 +72,11 @@ def for_other_machines(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def keep(record: Mapping[str, Any]) -> Path:
     moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-    path = area() / "manifests" / f"{record['name']}-{record['version']}-{moment}-{record['wheel']['sha256'][:8]}.json"
+    path = (
+        extensions_folder()
+        / "manifests"
+        / f"{record['name']}-{record['version']}-{moment}-{record['wheel']['sha256'][:8]}.json"
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(record, indent=2) + "\n")
     return path

@@ -17,7 +17,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from moedoctor.extensions.keys import area, digest
+from moedoctor.extensions.keys import extensions_folder, short_hash
 from moedoctor.extensions.links import publish_links
 from moedoctor.extensions.variables import plain_environment
 from moedoctor.findings import Finding, Fix
@@ -70,7 +70,7 @@ class Pip:
         for name in ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_QUIET"):
             variables.pop(name, None)
         if "pip" in self.lent:
-            variables["PYTHONPATH"] = ":".join(filter(None, (str(supply(["pip"])), variables.get("PYTHONPATH"))))
+            variables["PYTHONPATH"] = ":".join(filter(None, (str(lend_packages(["pip"])), variables.get("PYTHONPATH"))))
         if index := os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL"):
             variables.setdefault("PIP_INDEX_URL", index)
         start = [script("download_source"), str(unpack_to)] if unpack_to else ["-m", "pip"]
@@ -117,7 +117,7 @@ class Pip:
         return matching(folder, "*.whl")
 
 
-def supply(names: list[str]) -> Path:
+def lend_packages(names: list[str]) -> Path:
     """A folder for PYTHONPATH with moedoctor's own copies, so that nothing is downloaded or added to the user's."""
     links: dict[str, Path] = {}
     for name in names:
@@ -125,7 +125,7 @@ def supply(names: list[str]) -> Path:
             own = metadata.distribution(name)
             tops = {file.parts[0] for file in own.files or ()} - {"..", "__pycache__"}
             links |= {top: real(str(own.locate_file(top))) for top in tops}
-    return publish_links(area() / "tools" / digest(links), links)
+    return publish_links(extensions_folder() / "tools" / short_hash(links), links)
 
 
 def _runs_in(name: str, python: Python) -> bool:

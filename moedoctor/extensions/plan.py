@@ -14,10 +14,10 @@ from packaging.version import Version
 
 from moedoctor import store
 from moedoctor.catalog.judge import Setup
-from moedoctor.extensions import acceptance, cuda_home
-from moedoctor.extensions.keys import area, digest, stamp
+from moedoctor.extensions import cuda_home, toolchain_checks
+from moedoctor.extensions.keys import extensions_folder, short_hash, stamp
 from moedoctor.extensions.links import publish_links
-from moedoctor.extensions.packages import supply
+from moedoctor.extensions.packages import lend_packages
 from moedoctor.extensions.targets import Targets, choose_targets
 from moedoctor.extensions.variables import Variables, plain_environment
 from moedoctor.findings import Finding, Fix
@@ -149,7 +149,7 @@ class Planner:
         plans: dict[Toolchain, Plan] = {}
 
         def trial(toolchain: Toolchain) -> Finding | None:
-            if refusal := acceptance.refusal_by_torch(toolchain, self.torch):
+            if refusal := toolchain_checks.refusal_by_torch(toolchain, self.torch):
                 return refusal
             toolkit = find_toolkits({**tool_environment(), "CUDACXX": str(toolchain.nvcc)}, sys_path=())[0]
             try:
@@ -158,7 +158,7 @@ class Planner:
                 return failure.findings[0]
             tools = predict_extension_tools(env := plan.variables.applied())
             plans[toolchain] = replace(plan, nvcc_archs=tools.nvcc_archs)
-            return acceptance.failed_trial(self.python, loader, self.targets, tools, env)
+            return toolchain_checks.failed_trial(self.python, loader, self.targets, tools, env)
 
         try:
             choice = choose(preferences, self.driver, trial)
@@ -209,7 +209,7 @@ class Planner:
             yield Finding("torch.cpu-only", "warning", summary, fixes=(Fix("Install a CUDA build of torch."),))
         if self.driver.problem:
             yield Finding("probe.failed", "warning", "The driver did not answer", (self.driver.problem,))
-        if re.search(r"[\s:$,]", str(area())):
+        if re.search(r"[\s:$,]", str(extensions_folder())):
             summary = f"The store's path, {store.home()}, has a character that many builds fail to quote"
             fix = Fix("Set MOECORE_HOME to a folder with a plainer path.")
             yield Finding("toolkit.bad-home", "warning", summary, fixes=(fix,))
@@ -217,14 +217,14 @@ class Planner:
     def _lay_out(self, compiler: Compiler, toolkit: Toolkit | None = None, toolchain: Toolchain | None = None) -> Plan:
         assert compiler.path
         ninja = {"ninja": Path(ninja_program())}
-        programs = [publish_links(area() / "tools" / digest(ninja), ninja)]
+        programs = [publish_links(extensions_folder() / "tools" / short_hash(ninja), ninja)]
         if self.options.python or str(self.python.executable) != sys.executable:
             programs.append(self.python.executable.parent)
         # torch gives CC, and not CXX, to nvcc.
         assigned = {"CC": str(compiler.c_path or compiler.path), "CXX": str(compiler.path)}
         lists: dict[str, list[Path]] = {"PATH": programs}
         if not self.python.copies.get("setuptools"):  # torch's builder imports it, and not every torch requires it.
-            lists["PYTHONPATH"] = [supply(["setuptools"])]
+            lists["PYTHONPATH"] = [lend_packages(["setuptools"])]
         run_path, home = [self.torch.path / "lib"], None
         if toolkit and toolkit.version:
             wheels = wheel_roots(self.python, toolkit.version.major)
@@ -245,7 +245,9 @@ class Planner:
             ]
         if compiler.is_condas and (headers := self.python.multiarch_headers):
             links = {f"{headers.parent.name}/{headers.name}": headers}
-            lists.setdefault("CPATH", []).append(publish_links(area() / "tools" / digest(links), links))
+            lists.setdefault("CPATH", []).append(
+                publish_links(extensions_folder() / "tools" / short_hash(links), links)
+            )
         lists["CMAKE_PREFIX_PATH"] = [self.torch.path / "share/cmake"]
         lists["LD_RUN_PATH"] = [*distinct_folders(run_path)]
         link_flags = [f"-L{folder}" for folder in lists.get("LIBRARY_PATH", ())]
@@ -254,7 +256,7 @@ class Planner:
 
         parts = toolchain.parts.values() if toolchain else [compiler.path]
         files = [*parts, *matching(self.torch.path, "version.py", "lib/libc10.so", "lib/libtorch_cpu.so")]
-        made_from = digest([*map(stamp, files)], self.python.version, self.python.abi_flags, home)
+        made_from = short_hash([*map(stamp, files)], self.python.version, self.python.abi_flags, home)
         key = f"torch{self.torch.version}-{made_from}"
         assigned |= {"MAX_JOBS": str(job_count(_BYTES_PER_JOB)), "TORCH_EXTENSIONS_DIR": str(_jit_root() / key)}
         assigned["CMAKE_BUILD_PARALLEL_LEVEL"] = assigned["MAX_JOBS"]
@@ -266,7 +268,7 @@ class Planner:
 def _jit_root() -> Path:
     """Below the user's own TORCH_EXTENSIONS_DIR, if there is one."""
     if not (named := plain_environment().get("TORCH_EXTENSIONS_DIR")):
-        return area() / "jit"
+        return extensions_folder() / "jit"
     folder = Path(named).absolute()
     return folder.parent if _JIT_FOLDER.fullmatch(folder.name) else folder
 

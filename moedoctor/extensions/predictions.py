@@ -30,7 +30,7 @@ _LEFT_OUT = ("build.isolation", "build.stale", "arch.not-in-binary", "arch.unsup
 _MOST_PREPROCESSED = 40
 
 
-def facts_under(plan: Plan, root: Path | None) -> Facts:
+def facts_with_plan(plan: Plan, root: Path | None) -> Facts:
     """What `check --project` would gather with the plan's variables set."""
     env, python = plan.variables.applied(), plan.python
     tools = predict_extension_tools(env)
@@ -56,7 +56,7 @@ def facts_under(plan: Plan, root: Path | None) -> Facts:
 
 
 def predict(plan: Plan, tree: Tree, reporter: Reporter) -> list[Finding]:
-    facts = facts_under(plan, tree.root / tree.inner)
+    facts = facts_with_plan(plan, tree.root / tree.inner)
     assert facts.project
     if uses := (*facts.project.needs.cuda_headers, *facts.project.needs.libraries):
         reporter.note("needs", ", ".join(use.name for use in uses))

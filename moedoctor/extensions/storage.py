@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moedoctor import store
-from moedoctor.extensions.keys import area
+from moedoctor.extensions.keys import extensions_folder
 from moedoctor.system.files import matching
 from moedoctor.system.workspace import locked
 
@@ -59,7 +59,7 @@ def list_store() -> list[Entry]:
 def clean_store() -> Iterator[Entry]:
     """Remove, and yield, all that is removable and not in use."""
     for entry in (entry for entry in list_store() if entry.removable and entry.bytes):
-        if entry.path.parent == area() / "work":
+        if entry.path.parent == extensions_folder() / "work":
             yield from [entry] * _remove_work(entry.path)
             continue
         with contextlib.suppress(BlockingIOError), locked(store.home() / "work", _give_up, name=".writer"):
@@ -71,7 +71,7 @@ def clean_store() -> Iterator[Entry]:
 @contextlib.contextmanager
 def work_folder(name: str, on_wait: Callable[[], None]) -> Iterator[Path]:
     """Lock a folder that only this user can read, in which a project is built. Older ones are then removed."""
-    folder = area() / "work" / name
+    folder = extensions_folder() / "work" / name
     folder.parent.mkdir(parents=True, exist_ok=True)
     # Copies from before they were private become so too.
     for each in (folder, *matching(folder.parent, "*")):

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from moedoctor.extensions.keys import area
+from moedoctor.extensions.keys import extensions_folder
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Variables:
 
 def plain_environment() -> dict[str, str]:
     """The user's variables, without what an earlier `eval "$(moedoctor env)"` pointed at the store."""
-    env, ours = {}, str(area())
+    env, ours = {}, str(extensions_folder())
     for name, value in os.environ.items():
         if ours not in value or name in ("PWD", "OLDPWD"):
             env[name] = value

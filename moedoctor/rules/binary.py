@@ -24,8 +24,8 @@ _KNOWN_LIBRARY = re.compile(
 )
 
 
-def load_faults(facts: Facts, binary: Binary, rebuild: Fix, spares: Mapping[str, Path]) -> Iterator[Finding]:
-    """Report why a file would not load. `spares` maps the names of missing libraries to copies elsewhere."""
+def load_faults(facts: Facts, binary: Binary, rebuild: Fix, off_path_copies: Mapping[str, Path]) -> Iterator[Finding]:
+    """Report why a file would not load. `off_path_copies` maps the names of missing libraries to copies elsewhere."""
     name = binary.path.name
     if binary.problem:
         if binary.readable:
@@ -48,7 +48,7 @@ def load_faults(facts: Facts, binary: Binary, rebuild: Fix, spares: Mapping[str,
         missing = [each for each in missing if each not in of_cuda]
     yield from of_torch
     # Finding a library would not help a file that is built for another torch.
-    yield from _all_missing(facts, binary, missing, rebuild, {} if of_torch else spares)
+    yield from _all_missing(facts, binary, missing, rebuild, {} if of_torch else off_path_copies)
     for library in binary.libraries:
         if library.path and library.problem:
             summary = f"The {library.name} that the loader finds cannot be loaded"
@@ -147,16 +147,16 @@ def lacks_only_foreign_libraries(binary: Binary, own: Sequence[str]) -> bool:
 
 
 def _all_missing(
-    facts: Facts, binary: Binary, missing: Sequence[Library], rebuild: Fix, spares: Mapping[str, Path]
+    facts: Facts, binary: Binary, missing: Sequence[Library], rebuild: Fix, off_path_copies: Mapping[str, Path]
 ) -> Iterator[Finding]:
     """Report missing libraries in groups: those of one CUDA, or of software such as FFmpeg, have one cure."""
     groups: dict[object, list[Library]] = {}
     for each in missing:
         known = _KNOWN_LIBRARY.match(each.name) and (cuda_major(each.name) or each.name)
-        groups.setdefault(each.name if each.name in spares else known, []).append(each)
+        groups.setdefault(each.name if each.name in off_path_copies else known, []).append(each)
     for key in sorted(groups, key=lambda each: each is None):
         first, names = groups[key][0], first_few([each.name for each in groups[key]], 3)
-        found = _missing(facts, binary, first, rebuild, spares.get(first.name))
+        found = _missing(facts, binary, first, rebuild, off_path_copies.get(first.name))
         if not key:
             software, installs = install_software(facts, [each.name for each in groups[key]])
             # A new build of the package would need the same software.
@@ -165,15 +165,15 @@ def _all_missing(
         yield replace(found, summary=found.summary.replace(first.name, names))
 
 
-def _missing(facts: Facts, binary: Binary, library: Library, rebuild: Fix, spare: Path | None) -> Finding:
+def _missing(facts: Facts, binary: Binary, library: Library, rebuild: Fix, off_path: Path | None) -> Finding:
     summary = f"{binary.path.name} needs {library.name}, which the loader does not find"
     evidence = [_chain(binary, library), *([f"Passed over: {library.problem}."] if library.problem else [])]
     fixes = [rebuild]
     if library.name in DRIVER_LIBRARIES:
         evidence.append("That library comes with NVIDIA's driver, not with a toolkit.")
         fixes = [Fix("Import it on a machine with the driver, or start the container with --gpus all.")]
-    elif spare:
-        fixes.insert(0, Fix(f"Show the loader {spare}.", PrependPath("LD_LIBRARY_PATH", spare.parent)))
+    elif off_path:
+        fixes.insert(0, Fix(f"Show the loader {off_path}.", PrependPath("LD_LIBRARY_PATH", off_path.parent)))
     elif major := cuda_major(library.name):
         exact = re.fullmatch(r"libnvrtc\.so\.(10\.[0-2]|11\.[01])", library.name)
         here = f", and torch with {facts.torch.cuda}" if facts.torch and facts.torch.cuda else ""

@@ -74,14 +74,14 @@ def ninja(facts: Facts) -> Iterator[Finding]:
     if not facts.resources:
         return
     found = facts.resources.ninja
-    if not found.spare:
+    if not found.off_path:
         activate = PrependPath("PATH", facts.python.executable.parent)
         fix = Fix("Install it.", install(facts, "ninja", again=True), activate)
-    elif found.spare.parent == facts.python.executable.parent:
-        fix = Fix(f"Use {found.spare}.", PrependPath("PATH", found.spare.parent))
+    elif found.off_path.parent == facts.python.executable.parent:
+        fix = Fix(f"Use {found.off_path}.", PrependPath("PATH", found.off_path.parent))
     else:
         # Its whole folder would bring another Python or compiler to the front.
-        fix = Fix(f"Use {found.spare}.", *link_into_store(facts, found.spare, "ninja", "PATH"))
+        fix = Fix(f"Use {found.off_path}.", *link_into_store(facts, found.off_path, "ninja", "PATH"))
     if found.timed_out:
         yield Finding("probe.failed", "error", f"{found.path} hangs", (found.problem or "",), (fix,))
     elif found.problem:

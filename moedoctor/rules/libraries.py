@@ -42,11 +42,11 @@ def missing_headers(
     for finding_id, is_nccl in (("toolkit.headers-missing", False), ("nccl.headers-missing", True)):
         if not (names := [name for name in absent if (name == "nccl.h") == is_nccl]):
             continue
-        spares = {name: spare for name in names if (spare := absent[name].spare)}
-        folders = dict.fromkeys(spare.parents[name.count("/")] for name, spare in spares.items())
+        off_path_copies = {name: off_path for name in names if (off_path := absent[name].off_path)}
+        folders = dict.fromkeys(off_path.parents[name.count("/")] for name, off_path in off_path_copies.items())
         show = [PrependPath("CPATH", ":".join(map(str, folders)))] if folders else []
         fix = Fix("Show the compiler the copies that are installed.", *show)
-        if lacking := [name for name in names if name not in spares]:
+        if lacking := [name for name in names if name not in off_path_copies]:
             what = "NCCL's development package" if is_nccl else f"the toolkit's packages that have {first_few(lacking)}"
             install = f"Install {what}, for the same CUDA version."
             if action := add_parts(facts, names):
@@ -58,19 +58,19 @@ def missing_headers(
 
 
 def missing_library(facts: Facts, name: str, found: Found, severity: Severity, why: str) -> Finding:
-    summary, evidence, spare = f"The linker would not find -l{name}", [why], found.spare
-    if spare is None and (action := add_parts(facts, [name])):
+    summary, evidence, off_path = f"The linker would not find -l{name}", [why], found.off_path
+    if off_path is None and (action := add_parts(facts, [name])):
         fix = Fix("Add it to the toolkit.", action)
-    elif spare is None and name == "cuda":
+    elif off_path is None and name == "cuda":
         fix = Fix("Install the toolkit's stub (cuda-driver-dev), and add its stubs folder to LIBRARY_PATH only.")
-    elif spare is None:
+    elif off_path is None:
         fix = Fix(f"Install the development package that has lib{name}.so, or add its folder to LIBRARY_PATH.")
-    elif spare.suffix in (".so", ".a"):
-        fix = Fix(f"Show the linker {spare}.", PrependPath("LIBRARY_PATH", spare.parent))
+    elif off_path.suffix in (".so", ".a"):
+        fix = Fix(f"Show the linker {off_path}.", PrependPath("LIBRARY_PATH", off_path.parent))
     else:
-        evidence.append(f"{spare} is there, but the linker looks only for lib{name}.so.")
+        evidence.append(f"{off_path} is there, but the linker looks only for lib{name}.so.")
         # The name without a version is for the linker alone. What it links still records the true SONAME.
-        actions = link_into_store(facts, spare, f"lib{name}.so", "LIBRARY_PATH")
+        actions = link_into_store(facts, off_path, f"lib{name}.so", "LIBRARY_PATH")
         fix = Fix("Give it that name in a folder of your own.", *actions)
     return Finding("link.library-missing", severity, summary, tuple(evidence), (fix,))
 

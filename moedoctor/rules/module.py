@@ -90,15 +90,17 @@ def _without_an_import(facts: Facts, module: Module, findings: list[Finding]) ->
     faulty = [each for each in module.binaries if each.undefined_torch or not all(one.path for one in each.libraries)]
     of_torch = [each for each in module.binaries if each.links_torch]
     is_prebuilt = module.distribution is not None and module.distribution.prebuilt
-    chooses = all(re.search("torch_?[0-9]", each.path.name) for each in of_torch)
-    has_a_way = (module.can_do_without and is_prebuilt) or chooses or any(each not in faulty for each in of_torch)
+    has_one_per_torch = all(re.search("torch_?[0-9]", each.path.name) for each in of_torch)
+    may_survive = (
+        (module.guards_its_loading and is_prebuilt) or has_one_per_torch or any(each not in faulty for each in of_torch)
+    )
     for finding in findings:
-        names_spare = any(name in finding.summary for name in module.spare_libraries)
-        of_other_cuda = re.search(r"lib(cudart|nvrtc|cublas)\w*\.so", finding.summary) and not names_spare
+        is_off_path = any(name in finding.summary for name in module.off_path_libraries)
+        of_other_cuda = re.search(r"lib(cudart|nvrtc|cublas)\w*\.so", finding.summary) and not is_off_path
         if finding.id.startswith(("abi.", "build.damaged", "torch.", "fs.")) or of_other_cuda:
-            is_certain = not has_a_way or not (is_prebuilt or of_other_cuda)
+            is_certain = not may_survive or not (is_prebuilt or of_other_cuda)
             yield finding if is_certain else replace(finding, severity="warning")
-        elif not (has_a_way or names_spare or any(name in finding.summary for name in DRIVER_LIBRARIES)):
+        elif not (may_survive or is_off_path or any(name in finding.summary for name in DRIVER_LIBRARIES)):
             is_foreign = finding.id == "loader.library-missing" and is_prebuilt
             yield replace(finding, severity="warning") if is_foreign or finding.id.startswith("arch.") else finding
 
@@ -178,7 +180,7 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
         if binary.path not in failed:
             libraries = tuple(each for each in binary.libraries if each.name not in module.self_loaded)
             binary = replace(binary, libraries=libraries)
-        its = () if binary.path in loaded else load_faults(facts, binary, fixes[binary.path], module.spare_libraries)
+        its = () if binary.path in loaded else load_faults(facts, binary, fixes[binary.path], module.off_path_libraries)
         faults[binary.path] = [_with_its_origin(facts, module, each) for each in its]
         faults[binary.path] = faults[binary.path] or [*foreseen_failure(facts, module, binary, fixes[binary.path])]
     sound = [binary for binary in module.binaries if not faults[binary.path] and binary.path not in failed]

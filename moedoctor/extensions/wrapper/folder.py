@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import moedoctor
-from moedoctor.extensions.keys import area, digest
+from moedoctor.extensions.keys import extensions_folder, short_hash
 from moedoctor.extensions.links import publish_links
 from moedoctor.extensions.plan import Plan
 from moedoctor.extensions.wrapper.records import SETTINGS_VARIABLE
@@ -48,7 +48,7 @@ def wrapped(plan: Plan, env: Mapping[str, str]) -> tuple[Path, dict[str, str]]:
             (draft / "bin" / name).write_bytes(os.fsencode(text))
             (draft / "bin" / name).chmod(0o755)
 
-    root = publish_links(area() / "cuda" / f"wrapped-{digest(links, scripts)}", links, add_scripts)
+    root = publish_links(extensions_folder() / "cuda" / f"wrapped-{short_hash(links, scripts)}", links, add_scripts)
     folder = root / "bin"
     own = {"CC": folder / cc.name, "CXX": folder / cxx.name, "NINJA": folder / "ninja"}
     own["CMAKE_MAKE_PROGRAM"] = folder / "ninja"

@@ -60,19 +60,19 @@ _HEADERS = {
 
 
 @dataclass(frozen=True)
-class Repair:
+class RepairedCommand:
     kind: str
     summary: str
     arguments: list[str]
     """The command's arguments after it."""
 
 
-def repair(arguments: list[str], errors: str, settings: Settings) -> Repair | None:
+def repair(arguments: list[str], errors: str, settings: Settings) -> RepairedCommand | None:
     """The first repair that the errors call for and that the arguments do not have yet."""
     return next((each for kind in _KINDS for each in kind(arguments, errors, settings)), None)
 
 
-def _standard(arguments: list[str], errors: str, settings: Settings) -> Iterator[Repair]:
+def _standard(arguments: list[str], errors: str, settings: Settings) -> Iterator[RepairedCommand]:
     """Only code that fails in torch's headers is held to torch's standard."""
     if settings.torch_headers not in errors and not re.search(r"/(ATen|c10|torch)/\S+\.h\b", errors):
         return
@@ -83,25 +83,25 @@ def _standard(arguments: list[str], errors: str, settings: Settings) -> Iterator
         new = [raised.get(index, word) for index, word in enumerate(arguments)]
         was = f"C++{found[-1][1][2]}" if found else "the compiler's default"
         summary = f"Compiled as C++{settings.torch_standard}, which torch needs, and not as {was}"
-        yield Repair("standard", summary, new if found else [*new, f"-std=c++{settings.torch_standard}"])
+        yield RepairedCommand("standard", summary, new if found else [*new, f"-std=c++{settings.torch_standard}"])
 
 
-def moved_header(arguments: list[str], errors: str, settings: Settings) -> Iterator[Repair]:
+def moved_header(arguments: list[str], errors: str, settings: Settings) -> Iterator[RepairedCommand]:
     for header in MISSING_HEADER.findall(errors) if settings.cuda_include else ():
         for name in ("cccl", "nvtx3"):
             folder = os.path.join(settings.cuda_include, name)
             if os.path.exists(os.path.join(folder, header)) and f"-I{folder}" not in arguments:
                 summary = f"Searched the toolkit's include/{name}, to which CUDA has moved headers"
-                yield Repair("moved-header", summary, [*arguments, f"-I{folder}"])
+                yield RepairedCommand("moved-header", summary, [*arguments, f"-I{folder}"])
 
 
-def _removed_library(arguments: list[str], errors: str, settings: Settings) -> Iterator[Repair]:
+def _removed_library(arguments: list[str], errors: str, settings: Settings) -> Iterator[RepairedCommand]:
     if "-lnvToolsExt" in arguments and re.search("(cannot find|unable to find library) -lnvToolsExt", errors):
         summary = "Left out -lnvToolsExt, whose functions are now in its header"
-        yield Repair("removed-library", summary, [word for word in arguments if word != "-lnvToolsExt"])
+        yield RepairedCommand("removed-library", summary, [word for word in arguments if word != "-lnvToolsExt"])
 
 
-def _missing_include(arguments: list[str], errors: str, settings: Settings) -> Iterator[Repair]:
+def _missing_include(arguments: list[str], errors: str, settings: Settings) -> Iterator[RepairedCommand]:
     names = ["".join(groups) for groups in _UNDECLARED.findall(errors)]
     for found in _NO_MEMBER.finditer(errors):
         names += [f"{found[key.upper()]}::{found[key]}" for key in "abc" if found[key]]
@@ -115,10 +115,12 @@ def _missing_include(arguments: list[str], errors: str, settings: Settings) -> I
         headers = [header for header in headers if header.endswith(".h")]
     if new := [header for header in dict.fromkeys(headers) if header and header not in arguments]:
         summary = f"Included {', '.join(f'<{header}>' for header in new)}, which the code uses and does not include"
-        yield Repair("missing-include", summary, [*arguments, *(word for each in new for word in ("-include", each))])
+        yield RepairedCommand(
+            "missing-include", summary, [*arguments, *(word for each in new for word in ("-include", each))]
+        )
 
 
-_KINDS: tuple[Callable[[list[str], str, Settings], Iterator[Repair]], ...] = (
+_KINDS: tuple[Callable[[list[str], str, Settings], Iterator[RepairedCommand]], ...] = (
     moved_header,
     _standard,
     _removed_library,

@@ -51,7 +51,7 @@ class Module:
     elsewhere: tuple[Path, ...] = ()
     """Where there is no copy: those that are off this interpreter's import path."""
     unreadable: tuple[Path, ...] = ()
-    spare_libraries: Mapping[str, Path] = field(default_factory=dict)
+    off_path_libraries: Mapping[str, Path] = field(default_factory=dict)
     """For a library that the loader does not find, a file of that very name."""
     nvrtc: Version | None = None
     """The version of the NVRTC that it loads."""
@@ -68,7 +68,7 @@ class Module:
     """Where it has the wrong string ABI: the flags in the sources that it was built from."""
     old_objects: tuple[Path, ...] = ()
     """What setuptools compiled in the folder that it was built from, and would reuse."""
-    can_do_without: bool = False
+    guards_its_loading: bool = False
     """Whether it is written to import even if its compiled files do not load."""
 
     @property
@@ -86,14 +86,14 @@ class Module:
     def package(self) -> str:
         return self.name.partition(".")[0]
 
-    def with_spares(self, library_dirs: Sequence[Path]) -> Module:
-        """Fill in `spare_libraries`, by looking beside the module's files, in `library_dirs` and in its sources."""
+    def with_off_path_libraries(self, library_dirs: Sequence[Path]) -> Module:
+        """Fill in `off_path_libraries`, by looking beside the module's files, in `library_dirs` and in its sources."""
         absent = _absent_libraries(self.binaries)
         source = _source(self.copies) if absent else None
         in_source = [each.parent for each in matching(source, "*.so*", "*/*.so*", "*/*/*.so*")] if source else []
         folders = reversed([*dict.fromkeys(binary.path.parent for binary in self.binaries), *library_dirs, *in_source])
-        spares = {name: folder / name for folder in folders for name in absent if os.path.isfile(folder / name)}
-        return replace(self, spare_libraries=spares)
+        off_path = {name: folder / name for folder in folders for name in absent if os.path.isfile(folder / name)}
+        return replace(self, off_path_libraries=off_path)
 
 
 def probe_module(
@@ -140,7 +140,7 @@ def probe_module(
         has_entry=bool(copies and known_entry(name, copies[0].copy.path)),
         lost_source=None if copies else lost_source(package, python.sys_path),
         old_objects=_old_objects(source),
-        can_do_without=bool(copies) and not asked and _guards_its_loading(copies[0].copy.path),
+        guards_its_loading=bool(copies) and not asked and _guards_its_loading(copies[0].copy.path),
         self_loaded=_self_loaded(copies[0].copy.path, binaries) if copies else (),
         abi_flags=_abi_flags(_source(copies), binaries),
     )

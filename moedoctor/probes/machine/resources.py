@@ -23,7 +23,7 @@ _ONE_STEP = "rule mark\n  command = : > $out\nbuild done: mark\n"
 class Ninja:
     path: Path | None = None
     """The one on PATH, which torch runs."""
-    spare: Path | None = None
+    off_path: Path | None = None
     """Another, beside the interpreter or further along PATH."""
     problem: str | None = None
     timed_out: bool = False
@@ -65,19 +65,19 @@ def probe_ninja(python: Python, env: Mapping[str, str] = os.environ) -> Ninja:
     found = shutil.which("ninja", path=os.pathsep.join(os.get_exec_path(env)))
     path = Path(found).absolute() if found else None
     others = (Path(folder, "ninja") for folder in (python.executable.parent, *path_folders(env)))
-    spare = next((each for each in others if is_executable(each) and not (path and each.samefile(path))), None)
+    off_path = next((each for each in others if is_executable(each) and not (path and each.samefile(path))), None)
     if not path:
-        return Ninja(None, spare)
+        return Ninja(None, off_path)
     try:
         with tempfile.TemporaryDirectory(prefix="moedoctor-") as folder:
             Path(folder, "build.ninja").write_text(_ONE_STEP)
             outcome = run([path, "-v"], env=env, cwd=folder)
             built = Path(folder, "done").exists()
     except OSError:
-        return Ninja(path, spare)  # The folders' own probe tells why.
+        return Ninja(path, off_path)  # The folders' own probe tells why.
     if outcome.ok:
-        return Ninja(path, spare, does_nothing=not built)
-    return Ninja(path, spare, outcome.describe(), outcome.timed_out)
+        return Ninja(path, off_path, does_nothing=not built)
+    return Ninja(path, off_path, outcome.describe(), outcome.timed_out)
 
 
 def _folder(purpose: str, path: Path, variable: str, *, must_exist: bool = False) -> Folder:

@@ -27,7 +27,7 @@ _PREFIX_VARIABLES = ("CONDA_PREFIX", "NCCL_HOME", "NCCL_ROOT", "EBROOTNCCL")
 class Found:
     path: Path | None = None
     """The file that the build takes."""
-    spare: Path | None = None
+    off_path: Path | None = None
     """Where it takes none: one that would serve. A library may have only its versioned name."""
 
 
@@ -35,13 +35,13 @@ class Found:
 class SearchPaths:
     include_dirs: tuple[Path, ...] = ()
     lib_dirs: tuple[Path, ...] = ()
-    spare_include_dirs: tuple[Path, ...] = ()
-    spare_lib_dirs: tuple[Path, ...] = ()
+    off_path_include_dirs: tuple[Path, ...] = ()
+    off_path_lib_dirs: tuple[Path, ...] = ()
     """Of the same CUDA major version as the build, but not searched by it."""
 
     def header(self, name: str, extra_dirs: Iterable[Path] = ()) -> Found:
         path = _first([*extra_dirs, *self.include_dirs], name)
-        return Found(path, None if path else _first(self.spare_include_dirs, name))
+        return Found(path, None if path else _first(self.off_path_include_dirs, name))
 
     def library(self, name: str, extra_dirs: Iterable[Path] = ()) -> Found:
         """What `-l` with this name finds."""
@@ -49,8 +49,10 @@ class SearchPaths:
         if path := _first([*extra_dirs, *self.lib_dirs], *names):
             return Found(path)
         versioned = (f"lib{name}.so.[0-9]", f"lib{name}.so.[0-9]*")
-        spare = _first(self.spare_lib_dirs, *names) or _first([*self.lib_dirs, *self.spare_lib_dirs], *versioned)
-        return Found(spare=spare)
+        off_path = _first(self.off_path_lib_dirs, *names) or _first(
+            [*self.lib_dirs, *self.off_path_lib_dirs], *versioned
+        )
+        return Found(off_path=off_path)
 
 
 def probe_search_paths(python: Python, tools: ExtensionTools, env: Mapping[str, str] = os.environ) -> SearchPaths:
@@ -77,14 +79,14 @@ def probe_search_paths(python: Python, tools: ExtensionTools, env: Mapping[str, 
     libraries += map(Path, filter(None, env.get("LIBRARY_PATH", "").split(":")))
     libraries += matching("/usr/local", "lib/*-linux-gnu", "lib64", "lib")  # The linker's own.
 
-    roots = _spare_roots(python, tools.toolkit, env)
-    spare_includes = [root / "include" for root in roots]
-    spare_libraries = [root / folder for root in roots for folder in ("lib64", "lib")]
+    roots = _off_path_roots(python, tools.toolkit, env)
+    off_path_includes = [root / "include" for root in roots]
+    off_path_libraries = [root / folder for root in roots for folder in ("lib64", "lib")]
     if toolkit := tools.toolkit:
-        spare_includes[:0] = toolkit.include_dirs
-        spare_libraries[:0] = [*toolkit.lib_dirs]
-        spare_libraries += [folder / "stubs" for folder in toolkit.lib_dirs]
-    return SearchPaths(*map(distinct_folders, (includes, libraries, spare_includes, spare_libraries)))
+        off_path_includes[:0] = toolkit.include_dirs
+        off_path_libraries[:0] = [*toolkit.lib_dirs]
+        off_path_libraries += [folder / "stubs" for folder in toolkit.lib_dirs]
+    return SearchPaths(*map(distinct_folders, (includes, libraries, off_path_includes, off_path_libraries)))
 
 
 def cuda_dirs(python: Python, tools: ExtensionTools, env: Mapping[str, str]) -> tuple[list[Path], list[Path]]:
@@ -122,7 +124,7 @@ def wheel_roots(python: Python, cuda_major: int | None = None) -> list[Path]:
     return [root for root in roots if root.name in (f"cu{cuda_major}", "nccl", "cudnn", "cusparselt", "nvshmem")]
 
 
-def _spare_roots(python: Python, toolkit: Toolkit | None, env: Mapping[str, str]) -> list[Path]:
+def _off_path_roots(python: Python, toolkit: Toolkit | None, env: Mapping[str, str]) -> list[Path]:
     cuda = (toolkit and toolkit.version) or (python.torch and python.torch.cuda)
     roots = []
     if cuda and python.torch and python.torch.cuda and python.torch.cuda.major == cuda.major:

@@ -8,8 +8,8 @@ import pytest
 import torch
 from packaging.version import Version
 
-from moedoctor.extensions.acceptance import refusal_by_torch
 from moedoctor.extensions.targets import choose_targets
+from moedoctor.extensions.toolchain_checks import refusal_by_torch
 from moedoctor.extensions.variables import Variables
 from moedoctor.probes.machine.driver import Driver, Gpu
 from moedoctor.probes.machine.python import read_torch

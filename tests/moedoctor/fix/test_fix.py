@@ -12,7 +12,7 @@ import time
 
 import pytest
 
-from moedoctor.extensions.packages import supply
+from moedoctor.extensions.packages import lend_packages
 from tests.moedoctor.real_machine import EXTENSION
 
 FOR_THIS_TORCH = {"declare": "namespace c10 { void check(const std::string&); }", "call": 'c10::check("")'}
@@ -102,7 +102,7 @@ def test_the_wheel_that_fits_may_lack_a_package_of_the_old_one(machine):
 def test_an_editable_install_is_built_again_and_stays_editable(machine, monkeypatch):
     monkeypatch.setenv("MOECORE_HOME", str(machine.root / "lent"))
     machine.lend_pip()
-    machine.write(machine.site / "setuptools.pth", str(supply(["setuptools"])))
+    machine.write(machine.site / "setuptools.pth", str(lend_packages(["setuptools"])))
     header = machine.write(machine.site / "torch/include/c10.h", HEADER.format(**FOR_ANOTHER_TORCH))
     source = machine.write("source/setup.py", SETUP % str(machine.site / "torch")).parent
     machine.write(source / "main.cpp", EXTENSION % ("#include <c10.h>", "_C", "_C", "USE"))
