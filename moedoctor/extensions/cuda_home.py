@@ -55,9 +55,8 @@ def merge(toolkit: Toolkit, wheels: Sequence[Path], libcuda: Path | None, cxx: P
         if not libcuda and STUB not in links:
             _compile_stub(draft, cxx)
 
-    return publish_links(
-        extensions_folder() / "cuda" / f"{toolkit.version}-{short_hash(links, stamp(toolkit.nvcc))}", links, complete
-    )
+    name = f"{toolkit.version}-{short_hash(links, stamp(toolkit.nvcc))}"
+    return publish_links(extensions_folder() / "cuda" / name, links, complete)
 
 
 def _shares_folders(toolkit: Toolkit) -> bool:

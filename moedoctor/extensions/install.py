@@ -251,9 +251,8 @@ class _Job:
         """Build a wheel that passes the audit. Its work folder stays locked meanwhile."""
         plan, tree = self.session.plan, self._obtain()
         flags = {name: value for name, value in plan.variables.applied().items() if name in manifest.FLAGS}
-        name = (
-            f"{self.source.label}.{short_hash(str(self.source))[:6]}-{short_hash(plan.key, flags, self.session.repair)}"
-        )
+        settings = short_hash(plan.key, flags, self.session.repair)
+        name = f"{self.source.label}.{short_hash(str(self.source))[:6]}-{settings}"
         with work_folder(name, lambda: self.reporter.working("Waiting for another build of this source")) as work:
             build = Build(tree, work, plan, self.pip, self.reporter, repair=self.session.repair)
             self.project, self.product.log = build.project, build.log

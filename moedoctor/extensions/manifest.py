@@ -72,11 +72,8 @@ def for_other_machines(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def keep(record: Mapping[str, Any]) -> Path:
     moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-    path = (
-        extensions_folder()
-        / "manifests"
-        / f"{record['name']}-{record['version']}-{moment}-{record['wheel']['sha256'][:8]}.json"
-    )
+    name = f"{record['name']}-{record['version']}-{moment}-{record['wheel']['sha256'][:8]}.json"
+    path = extensions_folder() / "manifests" / name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(record, indent=2) + "\n")
     return path

@@ -252,6 +252,9 @@ def _other_pair(values: Values) -> Iterator[Fix]:
 
 @advises("arch.unsupported")
 def _other_targets(values: Values) -> Iterator[Fix]:
+    if "misspelt" in values:
+        yield Fix("Give nvcc names such as sm_86 or compute_86. Only TORCH_CUDA_ARCH_LIST takes 8.6 and +PTX.")
+        return
     if "nvrtc" in values:
         yield Fix("Use a torch and a toolkit of a CUDA that knows this GPU: the NVRTC that loads comes with them.")
     if "own_ptxas" in values:

@@ -91,9 +91,8 @@ def _without_an_import(facts: Facts, module: Module, findings: list[Finding]) ->
     of_torch = [each for each in module.binaries if each.links_torch]
     is_prebuilt = module.distribution is not None and module.distribution.prebuilt
     has_one_per_torch = all(re.search("torch_?[0-9]", each.path.name) for each in of_torch)
-    may_survive = (
-        (module.guards_its_loading and is_prebuilt) or has_one_per_torch or any(each not in faulty for each in of_torch)
-    )
+    has_a_sound_one = any(each not in faulty for each in of_torch)
+    may_survive = (module.guards_its_loading and is_prebuilt) or has_one_per_torch or has_a_sound_one
     for finding in findings:
         is_off_path = any(name in finding.summary for name in module.off_path_libraries)
         of_other_cuda = re.search(r"lib(cudart|nvrtc|cublas)\w*\.so", finding.summary) and not is_off_path

@@ -79,8 +79,8 @@ class Image:
 
     def dynamic(self, wanted: int) -> list[str]:
         """The strings that the dynamic section has under a tag."""
-        rows = ((section, *row) for section in self.of_kind(_DYNAMIC) for row in self.rows(section, "<qQ"))
-        return [self.text(section.link, value) for section, tag, value in rows if tag == wanted]
+        rows = ((section.link, *row) for section in self.of_kind(_DYNAMIC) for row in self.rows(section, "<qQ"))
+        return [self.text(table, value) for table, tag, value in rows if tag == wanted]
 
     def chain(self, start: int, count: int, layout: str) -> Iterator[tuple[int, ...]]:
         """Walk a linked list whose records end in the distance to the next. Yields each one's offset and fields."""

@@ -115,9 +115,8 @@ def _missing_include(arguments: list[str], errors: str, settings: Settings) -> I
         headers = [header for header in headers if header.endswith(".h")]
     if new := [header for header in dict.fromkeys(headers) if header and header not in arguments]:
         summary = f"Included {', '.join(f'<{header}>' for header in new)}, which the code uses and does not include"
-        yield RepairedCommand(
-            "missing-include", summary, [*arguments, *(word for each in new for word in ("-include", each))]
-        )
+        includes = (word for each in new for word in ("-include", each))
+        yield RepairedCommand("missing-include", summary, [*arguments, *includes])
 
 
 _KINDS: tuple[Callable[[list[str], str, Settings], Iterator[RepairedCommand]], ...] = (

@@ -13,7 +13,12 @@ _GPU = (
 SIGNATURES = (
     Signature(
         "arch.unsupported",
-        rf"Unsupported gpu architecture '(?!compute_'){_ARCH}",
+        r"Unsupported gpu architecture '(?P<misspelt>\w{1,20}(?:\+|\.\d)[\w+]{0,20})",
+        says="{misspelt} is not how nvcc names an architecture",
+    ),
+    Signature(
+        "arch.unsupported",
+        rf"Unsupported gpu architecture '(?!compute_'){_ARCH}(?![\w+]|\.\d)",
         rf"Value '{_ARCH}' is not defined for option 'gpu-(?:name|architecture|code)'",
         r"'(?P<arch>sm_\w{2,4})' is not a recognized processor for this target",
         rf"Unsupported \.target '{_ARCH}'",

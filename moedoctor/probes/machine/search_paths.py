@@ -49,10 +49,8 @@ class SearchPaths:
         if path := _first([*extra_dirs, *self.lib_dirs], *names):
             return Found(path)
         versioned = (f"lib{name}.so.[0-9]", f"lib{name}.so.[0-9]*")
-        off_path = _first(self.off_path_lib_dirs, *names) or _first(
-            [*self.lib_dirs, *self.off_path_lib_dirs], *versioned
-        )
-        return Found(off_path=off_path)
+        anywhere = [*self.lib_dirs, *self.off_path_lib_dirs]
+        return Found(off_path=_first(self.off_path_lib_dirs, *names) or _first(anywhere, *versioned))
 
 
 def probe_search_paths(python: Python, tools: ExtensionTools, env: Mapping[str, str] = os.environ) -> SearchPaths:

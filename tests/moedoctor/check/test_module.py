@@ -398,7 +398,7 @@ def test_gpu_code_against_the_arch_asked_for(machine, toolkit):
     nvcc = f"{toolkit.nvcc} -shared -Xcompiler=-fPIC -cudart=none {source} -o pkg/libkernels.so"
     nvcc += " -gencode=arch=compute_80,code=sm_"
     machine.shell(f"cd {machine.site} && {nvcc}80")
-    build = nvcc + "$(echo $TORCH_CUDA_ARCH_LIST | tr -d .)"
+    build = nvcc + "$(echo $TORCH_CUDA_ARCH_LIST | tr -dc 0-9)"
     machine.installed_from_source("pkg", ["pkg/__init__.py", "pkg/libkernels.so"], build)
     assert not machine.check("--quick", "--module", "pkg", "--arch", "8.6").errors
     machine.assert_cured("arch.not-in-binary", "--quick", "--module", "pkg", "--arch", "9.0")
@@ -532,8 +532,8 @@ def test_known_packages_are_checked_without_being_imported(finding_id, name, com
     nvrtc = needing(machine, "libnvrtc.so", "lib")
     whole = machine.extension(compiled, nvrtc, f"-Wl,-rpath,{nvrtc.parent}", folder=machine.root / "objects")
     machine.installed_from_source(name, [f"{name}/__init__.py", whole.name], f"cp {whole} .")
+    assert finding_id in machine.check().ids and not (machine.cwd / "imported").exists()
     machine.assert_cured(finding_id)
-    assert not (machine.cwd / "imported").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,12 @@
 """`build --wheel`, on tiny sources and for one architecture."""
 
-import os
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
-
-import pytest
 
 
-def test_the_wheel_suits_old_machines_and_its_library_is_found_with_no_store(fresh, tmp_path):
-    toolchains = Path(os.environ.get("TEST_TOOLCHAINS", os.devnull))
-    if not (compilers := [*toolchains.glob("gcc-11/bin/*-g++")]) or not (toolchains / "cuda-12.0").is_dir():
-        pytest.skip("needs cuda-12.0 and gcc-11 in $TEST_TOOLCHAINS; .ci/run installs them")
-    tools = ("--cuda-home", toolchains / "cuda-12.0", "--cxx", compilers[0])
+def test_the_wheel_suits_old_machines_and_its_library_is_found_with_no_store(fresh, toolchain, tmp_path):
+    tools = ("--cuda-home", toolchain("cuda-12.0"), "--cxx", next(toolchain("gcc-11").glob("bin/*-g++")))
     report, status = fresh.report("--wheel", tmp_path / "dist", "--arch", "8.0", *tools)
     assert status == 0 and "-py3-none-manylinux_2_28_" in report["wheel"], report
     shown = subprocess.check_output([sys.executable, "-m", "auditwheel", "show", report["wheel"]], text=True)

@@ -233,6 +233,12 @@ def test_a_familys_target_needs_the_toolkit_that_brought_it():
     assert "CUDA 12.9 or later" in fixes("nvcc fatal : Unsupported gpu architecture 'sm_100f'")
 
 
+@pytest.mark.parametrize("name", ["sm_90+PTX", "compute_8.6"])
+def test_a_misspelt_architecture_is_not_blamed_on_the_toolkit(name):
+    (finding,) = explain(f"nvcc fatal : Unsupported gpu architecture '{name}'")
+    assert finding.summary.startswith(f"{name} is not how") and "CUDA 1" not in str(finding.fixes)
+
+
 def test_a_hidden_symbol_is_not_put_down_to_cuda_13_under_cuda_12():
     log = "-I/opt/cuda-12.4/include ld: hidden symbol `_Z6kernelILb1EEvi' isn't defined"
     assert explain(log)[0].id == "link.symbol-undefined"
