@@ -107,18 +107,22 @@ def test_a_library_of_torchs_that_is_cut_short(machine):
     assert report.command("torch.import-failed").endswith("nvidia-nccl-cu13==2.30.7")
 
 
-def test_a_torch_for_another_python(machine):
-    compiled = machine.library(machine.site / f"torch/_C{machine.suffix}")
+@pytest.fixture
+def for_python_3_6(machine):
+    """The installed torch does not import, and the one on the index does."""
+    edit(machine.site / "torch/__init__.py", "\nones =", "\nfrom . import _C\nones =")
+    compiled = machine.extension("torch/_C")
     machine.publish_torch()
     compiled.rename(compiled.with_name("_C.cpython-36m-x86_64-linux-gnu.so"))
+
+
+def test_a_torch_for_another_python(machine, for_python_3_6):
     assert "another Python" in machine.assert_cured("torch.import-failed", "--quick").text("torch.import-failed")
 
 
-def test_a_torch_of_another_python_on_the_python_path(machine):
-    machine.publish_torch()
+def test_a_torch_of_another_python_on_the_python_path(machine, for_python_3_6):
     other = machine.write("other/mark").parent
     machine.shell(f"cd {machine.site} && mv torch torch-* {other}")
-    machine.library(other / "torch/_C.cpython-36m-x86_64-linux-gnu.so")
     machine.env["PYTHONPATH"] = f"{other}:{machine.env['PYTHONPATH']}"
     machine.assert_cured("torch.import-failed", "--quick")
 
