@@ -8,8 +8,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shlex
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +19,7 @@ from moedoctor import actions, store
 from moedoctor.check import Report, examine
 from moedoctor.extensions.install import install
 from moedoctor.extensions.matching import install_beside_torch, install_matching
-from moedoctor.extensions.plan import Options
+from moedoctor.extensions.plan import Options, Planner
 from moedoctor.extensions.source import identify
 from moedoctor.facts import Request
 from moedoctor.findings import Finding, Fix
@@ -33,6 +31,7 @@ from moedoctor.system.files import matching, read_text
 from moedoctor.system.journal import Journal
 from moedoctor.system.process import Outcome, run, run_logged
 from moedoctor.system.progress import Reporter
+from moedoctor.toolchain.failure import BuildFailed
 
 _MOST_STEPS = 25
 _LOCK_FILES = ("uv.lock", "poetry.lock", "pdm.lock", "pixi.lock", "Pipfile.lock", "pylock*.toml", "conda-lock.yml")
@@ -82,6 +81,8 @@ class FixRun:
         self._python, self._supervisor, self._fetch_toolkit = python, supervisor, fetch_toolkit
         self._request = replace(request, for_fix=True)
         self._tried: set[Fix] = set()
+        self._exports: dict[actions.Action, str] = {}
+        """For each action that sets variables, the lines that do so."""
         self.report = self._examine()
 
     def plan(self) -> list[Step]:
@@ -111,7 +112,7 @@ class FixRun:
                 self._tried.add(step.fix)
                 if step.fix.safety != "torch" or self._supervisor.allows_torch(step):
                     self._attempt(step, result)
-            lines = (action.command for step in result.applied for action in step.fix.actions if action.changes_shell)
+            lines = (self._exports[each] for step in result.applied for each in step.fix.actions if each.changes_shell)
             result.shell = "".join(f"{line}\n" for line in lines)
             if result.shell:
                 result.script = store.home() / "shell" / f"{digest(os.fsencode(result.shell)).decode()[:12]}.sh"
@@ -164,10 +165,22 @@ class FixRun:
             with journal.changing(self._writable(python.site_dirs)):
                 _demand_success(install_beside_torch(python, action))
         elif action.changes_shell:
-            _run_for_its_variables(action)
+            is_fetch = isinstance(action, actions.FetchToolkit)
+            self._exports[action] = self._fetch_toolchain() if is_fetch else str(action.command)
+            _run_for_its_variables(self._exports[action])
         else:
             with journal.changing(self._writable(self._touched_by(action))):
                 _demand_success(run_logged(["/bin/sh", "-c", str(action.command)], Path.cwd(), os.environ))
+
+    def _fetch_toolchain(self) -> str:
+        """Return the exports themselves, since the user's shell may not find moedoctor, as after uvx."""
+        try:
+            plan = Planner(Options(self._python, self._request.archs, fetch_toolkit=True)).plan(self._supervisor)
+        except BuildFailed as failure:
+            raise _StepFailed(_reason(failure.findings[0])) from failure
+        except OSError as error:
+            raise _StepFailed(str(error)) from error
+        return plan.variables.script()
 
     def _touched_by(self, action: actions.Action) -> Sequence[Path]:
         """A download stays in the store, where it harms nothing and need not be fetched twice."""
@@ -212,10 +225,7 @@ class FixRun:
         options = Options(self._python, self._request.archs, fetch_toolkit=self._fetch_toolkit)
         result = install([identify(source, editable=editable)], options, self._supervisor, from_source=True)
         if not result.installed:
-            cause = result.findings[0]
-            raise _StepFailed(
-                " ".join([f"{cause.summary}.", *cause.evidence[:1], *(f.summary for f in cause.fixes[:1])])
-            )
+            raise _StepFailed(_reason(result.findings[0]))
 
     def _lock_files(self, before: Mapping[str, str]) -> Iterator[Finding]:
         """A lock file that lacks a release that was just installed would take it out again."""
@@ -234,6 +244,10 @@ class FixRun:
                 summary = f"The next sync from {path} would undo this change"
                 fix = Fix(f"Require {', '.join(lost)} in the project, and update the lock file.")
                 yield Finding("install.lock-file", "warning", summary, fixes=(fix,))
+
+
+def _reason(cause: Finding) -> str:
+    return " ".join([f"{cause.summary}.", *cause.evidence[:1], *(fix.summary for fix in cause.fixes[:1])])
 
 
 def _errors(report: Report, name: str) -> list[Finding]:
@@ -280,11 +294,9 @@ def _demand_success(outcome: Outcome) -> None:
         raise _StepFailed(" ".join(errors[:2])[:600] or f"The command {outcome.ending()}")
 
 
-def _run_for_its_variables(action: actions.Action) -> None:
-    """Run the very line that the user's shell will, and take over the variables that it leaves."""
-    python = shlex.quote(sys.executable)
-    script = f'moedoctor() {{ {python} -m moedoctor "$@"; }}\n{action.command} && exec /usr/bin/env -0'
-    outcome = run(["/bin/sh", "-c", script], timeout=3600)
+def _run_for_its_variables(lines: str) -> None:
+    """Run the very lines that the user's shell will, and take over the variables that they leave."""
+    outcome = run(["/bin/sh", "-ec", f"{lines}\nexec /usr/bin/env -0"])
     _demand_success(outcome)
     _set_variables(dict(entry.split("=", 1) for entry in outcome.stdout.split("\0") if "=" in entry))
 

@@ -46,6 +46,7 @@ EXTENSION = """#include <Python.h>
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "%s"};
 PyMODINIT_FUNC PyInit_%s() { %s; return PyModule_Create(&definition); }
 """
+DOCTOR = f'moedoctor() {{ {shlex.quote(sys.executable)} -m moedoctor "$@"; }}'
 FROM_STDIN = ("-shared", "-fPIC", "-Wl,--no-as-needed", "-x", "c++", "-", "-x", "none")
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 BACKEND = """import subprocess, zipfile
@@ -189,7 +190,7 @@ class Machine:
 
     def run(self, *arguments, before="true", verb="check"):
         command = [sys.executable, "-m", "moedoctor", verb, "--python", self.python, *arguments]
-        script = f"{{ {before}\n}} >&2\nexec {shlex.join(map(str, command))}"
+        script = f"{DOCTOR}\n{{ {before}\n}} >&2\nexec {shlex.join(map(str, command))}"
         env = {name: str(value) for name, value in self.env.items()}
         shell = [*self.wrapper, "sh", "-ec", script]
         return subprocess.run(shell, env=env, cwd=self.cwd, input="y\n", capture_output=True, text=True)
@@ -229,9 +230,8 @@ class Machine:
 
     def shell(self, script):
         """Run what a user would paste. Returns the variables and the folder that it leaves, and its output."""
-        doctor = f'moedoctor() {{ {shlex.quote(sys.executable)} -m moedoctor "$@"; }}'
         env = {name: str(value) for name, value in self.env.items()}
-        command = ["sh", "-ec", f"{doctor}\n{{ {script}\n}} >&2\nenv -0"]
+        command = ["sh", "-ec", f"{DOCTOR}\n{{ {script}\n}} >&2\nenv -0"]
         done = subprocess.run(command, env=env, cwd=self.cwd, input="y\n", capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         left = dict(entry.split("=", 1) for entry in done.stdout.split("\0")[:-1])
@@ -271,7 +271,7 @@ class Machine:
         before = self.files()
         status, result = self.fix("--yes", *consent, *arguments)
         assert finding_id in [each["id"] for each in result["applied"]] and not status, result
-        after = self.check(*arguments, before=result["shell"] or "true")
+        after = self.check(*arguments, before=f"moedoctor() {{ exit 127; }}\n{result['shell']}")  # As after uvx.
         assert finding_id not in after.ids and not after.errors, after.findings
         assert self.fix("--undo")[0] == 0 and self.files() == before, self.files().items() ^ before.items()
         return result
