@@ -238,13 +238,18 @@ class FetchCompiler(Action):
 
     major: int
     prefix: Path
-    conda: str
+    conda: str | None
+    """None where a person must install one first."""
     platform: str = "linux-64"
+
+    @property
+    def safety(self) -> Safety:
+        return "safe" if self.conda else "person"
 
     @property
     def command(self) -> str:
         packages = (f"gxx_{self.platform}={self.major}", f"sysroot_{self.platform}=2.17")
-        return _line(self.conda, "create", "-y", "-p", self.prefix, "-c", "conda-forge", *packages)
+        return _line(self.conda or "conda", "create", "-y", "-p", self.prefix, "-c", "conda-forge", *packages)
 
 
 @dataclass(frozen=True)

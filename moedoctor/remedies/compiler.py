@@ -62,7 +62,7 @@ def install_gcc(majors: Sequence[int], setup: Setup, facts: Facts | None) -> tup
     platform = "linux-64" if processor == "x86_64" else f"linux-{processor}"
     from_conda = Fix(
         f"Install gcc {usual} from conda-forge, without root.{'' if facts.host.conda else NEEDS_CONDA}",
-        FetchCompiler(usual, prefix, facts.host.conda or "conda", platform),
+        FetchCompiler(usual, prefix, facts.host.conda, platform),
         *name_compilers(f"{programs}-gcc", f"{programs}-g++"),
         *show_pyconfig(facts),
     )
