@@ -215,7 +215,7 @@ def _compiled_files(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Find
                 finding = replace(finding, severity="warning")  # As on a login node.
             # Builds for several releases of one library differ only in numbers.
             kind = re.sub("[0-9]+", "", finding.summary.replace(binary.path.name, ""))
-            found.setdefault((finding.id, kind), []).append(finding)
+            found.setdefault((finding.id, kind), []).append(_with_its_package(module, binary, finding))
     for first, *others in found.values():
         more = (f"{len(others)} more of its files have such a fault.",) if others else ()
         yield replace(first, evidence=(*first.evidence, *more))
@@ -264,6 +264,14 @@ def _degraded(facts: Facts, module: Module, rebuild: Fix) -> Iterator[Finding]:
                 yield Finding(
                     "extension.degraded", "error" if facts.driver.gpus else "warning", summary, evidence, (fix,)
                 )
+
+
+def _with_its_package(module: Module, binary: Binary, finding: Finding) -> Finding:
+    """Many packages have a _C.so, so a report on all of them must say whose it is."""
+    is_inside = module.copies and module.copies[0].copy.path in binary.path.parents
+    if is_inside and module.package not in finding.summary and finding.summary.startswith(binary.path.name):
+        return replace(finding, summary=f"{module.package}'s {finding.summary}")
+    return finding
 
 
 def _with_its_origin(facts: Facts, module: Module, finding: Finding) -> Finding:

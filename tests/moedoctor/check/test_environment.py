@@ -54,10 +54,10 @@ def test_after_a_change_of_torch_exactly_what_broke_is_listed(machine, monkeypat
     report = machine.check("--quick")
     assert about_packages(report) == [
         ("error", "abi.torch-mismatch", "crashes"),
-        ("error", "abi.torch-mismatch", f"_C{machine.suffix}"),
+        ("error", "abi.torch-mismatch", "local's"),
         ("error", "abi.torch-mismatch", "vision"),
         ("warning", "python.version-conflict", "torch"),
-        ("warning", "abi.torch-mismatch", f"_C{machine.suffix}"),
+        ("warning", "abi.torch-mismatch", "spare's"),
     ]
     with monkeypatch.context() as patch:
         patch.setattr(binary, "_read_contents", None)
