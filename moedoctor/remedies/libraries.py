@@ -66,7 +66,9 @@ def newer_libstdcxx(facts: Facts, error: str) -> tuple[Fix, ...]:
 @advises("link.library-missing")
 def _library_path(values: Values) -> Iterator[Fix]:
     name = values.get("name", "")
-    if name == "cuda":
+    if "by_pkg_config" in values:
+        yield Fix(f"Install the development package of {name}, or add the folder of its .pc file to PKG_CONFIG_PATH.")
+    elif name == "cuda":
         stubs = prepend_expression("LIBRARY_PATH", "$CUDA_HOME/lib64/stubs:$CUDA_HOME/lib/stubs")
         yield Fix("Link against the toolkit's stub of the driver. Keep it off LD_LIBRARY_PATH.", stubs)
     elif re.fullmatch(r"cudart(_static)?|cudadevrt|nvrtc|cu(blas(Lt)?|sparse|solver|rand|fft)", name):

@@ -42,9 +42,6 @@ _KERNEL = """\
 #include <tuple>
 #else
 #include <cuda_fp16.h>
-#if __CUDACC_VER_MAJOR__ >= 11
-#include <cuda_bf16.h>
-#endif
 #endif
 
 __global__ void round_to_half(float* value) {

@@ -136,7 +136,7 @@ SIGNATURES = (
         r"nvlink fatal ?: Could not open input file '\S{0,250}lib(?P<name>\w{1,80})\.a'",
         r"CUDA_(?P<name>\w{1,40})_LIBRARY \(ADVANCED\)",
         r"links to:? (?:target ')?CUDA::(?P<name>\w{1,40})'? but the target was not found",
-        r"ERROR: Dependency '(?P<name>[\w+.-]{1,80})' not found",
+        r"ERROR: (?P<by_pkg_config>Dependency) '(?P<name>[\w+.-]{1,80})' not found",
         r"Failed to find (?P<name>nvToolsExt)",
         r"lib(?P<name>cuda)\.so cannot found",
         r"No rule to make target '\S{0,250}/lib(?P<name>(?:cu|nv)\w{1,40})\.(?:so|a)'",

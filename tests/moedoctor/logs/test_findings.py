@@ -239,6 +239,10 @@ def test_a_misspelt_architecture_is_not_blamed_on_the_toolkit(name):
     assert finding.summary.startswith(f"{name} is not how") and "CUDA 1" not in str(finding.fixes)
 
 
+def test_a_dependency_of_meson_is_shown_to_pkg_config():
+    assert "PKG_CONFIG_PATH" in fixes('meson.build:31:12: ERROR: Dependency "cairo" not found (tried pkg-config)')
+
+
 def test_a_hidden_symbol_is_not_put_down_to_cuda_13_under_cuda_12():
     log = "-I/opt/cuda-12.4/include ld: hidden symbol `_Z6kernelILb1EEvi' isn't defined"
     assert explain(log)[0].id == "link.symbol-undefined"
