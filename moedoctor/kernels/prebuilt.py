@@ -71,8 +71,8 @@ def build_wheel(request: Request, folder: Path, reporter: Reporter) -> Result:
         summary = f"The wheel has {size / 1e6:.0f} MB, and package indexes usually take up to 100"
         too_large = Finding("fs.no-space", "warning", summary, fixes=(Fix("Name fewer architectures with --arch."),))
         result = replace(result, findings=(*result.findings, too_large))
-    # The toolkits that were passed over are too new only for the machines that the wheel is for.
-    findings = tuple(each for each in result.findings if each.id != "driver.too-old")
+    # The toolkits that were passed over are too new or too old only for the machines that the wheel is for.
+    findings = tuple(each for each in result.findings if each.id not in ("driver.too-old", "arch.unsupported"))
     return replace(result, findings=findings, cached=False, wheel=wheel)
 
 
