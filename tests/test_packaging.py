@@ -47,7 +47,8 @@ def test_the_wheel_builds_what_the_checkout_built(installed, built_store):
 def test_the_doctor_alone_needs_all_but_torch_and_has_the_same_kernel_sources(installed, tmp_path):
     alone = unpacked_wheel(ROOT / "doctor", tmp_path)
     assert {path.name.partition("-")[0] for path in alone.iterdir()} == {"moedoctor"}
-    assert requirements(installed) == requirements(alone) | {"torch"} != requirements(alone)
+    assert requirements(installed) == requirements(alone) | {"torch", "numpy"}
+    assert "torch" not in requirements(alone)
     code = "from moedoctor.store import *; print(source_dir(), hash_sources(read_sources(source_dir())))"
     found = subprocess.check_output([sys.executable, "-c", code], cwd=alone, text=True).split()
     assert found == [str(alone / "moedoctor/csrc"), store.hash_sources(store.read_sources(ROOT / "csrc"))]
