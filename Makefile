@@ -19,9 +19,10 @@ run: install
 
 # The tests compile CUDA code, with a fetched toolkit where the machine has none.
 # Unless told to sleep, torch's idle threads would spin, and take a core from another test.
+# Without cached bytecode, each of the hundreds of processes that the tests start would compile what it imports.
 test: install
 	command -v nvcc >/dev/null || $(MOEDOCTOR) build --fetch-toolkit=if-needed
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(PYTEST_ARGS)
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # A wheel with the kernels inside, for machines without a compiler.
 wheel: install
