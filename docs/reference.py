@@ -1,4 +1,4 @@
-"""Print docs/reference.md from the docstrings of moecore's public names and the help of moedoctor's commands."""
+"""Print docs/reference.md from the docstrings of moecore's public names and the help of the commands."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import click
 
 import moecore
 import moedoctor
+from moecore.checkpoint.__main__ import main as checkpoint
+from moecore.compat import __main__ as compat
 from moedoctor.cli import main
 
 _INTRODUCTION = """\
@@ -19,13 +21,26 @@ _INTRODUCTION = """\
 # Reference
 
 Every public name and command. The [other pages](../README.md#documentation) show them at work.
+
+In shapes, T is the number of tokens, H their width, I the width inside an expert, E the number of experts and K the
+experts per token. S is a number of rows, N and C are the rows and columns of a matrix, and R is an adapter's rank.
 """
 
 
 def _call(name: str, value: Any) -> str:
     signature = inspect.signature(value)
-    parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    parameters = [each.replace(annotation=each.empty) for key, each in signature.parameters.items() if key != "self"]
     return textwrap.fill(f"{name}{inspect.Signature(parameters)}", 112, subsequent_indent="    ")
+
+
+def _entry(path: str, value: Any) -> str:
+    return f"### `{path}`\n\n```text\n{_call(path.rpartition('.')[2], value)}\n\n{inspect.getdoc(value)}\n```\n"
+
+
+def _methods(kind: type) -> list[str]:
+    """Its own public ones that have a docstring."""
+    members = {name: getattr(kind, name) for name in vars(kind) if not name.startswith("_")}
+    return [name for name, member in members.items() if inspect.isroutine(member) and member.__doc__]
 
 
 def _names() -> Iterator[str]:
@@ -33,8 +48,9 @@ def _names() -> Iterator[str]:
     for module in modules:
         for name in module.__all__:
             if callable(value := getattr(module, name)):
-                about = f"{_call(name, value)}\n\n{inspect.getdoc(value)}"
-                yield f"### `{module.__name__}.{name}`\n\n```text\n{about}\n```\n"
+                yield _entry(f"{module.__name__}.{name}", value)
+                for method in _methods(value) if inspect.isclass(value) else ():
+                    yield _entry(f"{module.__name__}.{name}.{method}", getattr(value, method))
 
 
 def _spelling(option: click.Option) -> str:
@@ -58,7 +74,9 @@ def _commands(group: click.Group, path: str) -> Iterator[str]:
 
 
 def page() -> str:
-    return "\n".join([_INTRODUCTION, "## Python\n", *_names(), "## Commands\n", *_commands(main, "moedoctor")])
+    commands = [*_commands(main, "moedoctor"), *_commands(checkpoint, "python -m moecore.checkpoint")]
+    commands.append(f"### `python -m moecore.compat`\n\n```text\n{compat.__doc__}```\n")
+    return "\n".join([_INTRODUCTION, "## Python\n", *_names(), "## Commands\n", *commands])
 
 
 if __name__ == "__main__":

@@ -37,10 +37,10 @@ def _built_in_routers(layer: MoE) -> list[Router]:
 
 
 def aux_loss(model: nn.Module) -> Tensor:
-    """The routers' losses from the last forward pass, each times its coefficient, summed. Add it to the loss.
+    """The sum of the routers' losses from the last forward pass, each times its coefficient. Add it to your loss.
 
-    Call it after the forward pass and before the backward pass. A call of a layer gets its share of the gradient only
-    if its output is in the same backward pass, which takes any other call out of the value too.
+    Call it after the forward pass and before the backward pass. If a layer's output turns out not to be a part of that
+    backward pass, its loss gets no gradient, and is subtracted from the returned tensor.
     """
     layers = list(_layers(model).values())
     accounts = [total.Account(layer.ledger, layer.training, layer.router) for layer in layers]
@@ -61,11 +61,11 @@ def aux_loss(model: nn.Module) -> Tensor:
 
 
 def attach_aux_loss(model: nn.Module, scale: float | Tensor = 1.0) -> None:
-    """From now on each layer adds its own loss's gradient, times ``scale``, in its backward pass.
+    """Make each layer add the gradient of its auxiliary loss, times ``scale``, during the backward pass.
 
-    This is for pipeline stages and for trainers that own the loss. ``aux_loss`` then only reports. ``scale`` is what
-    your loss is multiplied by before its backward pass, such as 1 / n for n accumulated batches. A tensor is read anew
-    in each backward pass.
+    This is for pipeline stages and for trainers that own the loss. ``aux_loss`` is then only for logging.
+    ``scale`` is whatever multiplies your loss before ``backward``, such as 1 / n for n accumulated batches. A tensor is
+    read again in each backward pass.
     """
     if isinstance(scale, Tensor) and scale.numel() == 1:
         scale = scale.detach().view(())
@@ -76,7 +76,7 @@ def attach_aux_loss(model: nn.Module, scale: float | Tensor = 1.0) -> None:
 
 
 def pool_aux_loss(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
-    """From now on each layer's loss in training is that of the tokens of all ranks in ``group``, by default all.
+    """Compute each layer's training loss over the tokens of all ranks in ``group``, by default every rank.
 
     Every rank of the group calls this, and then makes the same calls of each layer in training mode.
     """
@@ -157,7 +157,7 @@ class Load(NamedTuple):
 def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Load]:
     """The load of each layer that has ``track_load``, by name, since it was last reset. Never waits for the device.
 
-    A transformers model counts from its sharding, or else from the first call with ``reset``.
+    A transformers model starts counting when it is sharded, or at the first call with ``reset=True``.
     """
     if banks := {name: module for name, module in model.named_modules() if has_experts_interface(module)}:
         return {name: _transformers_load(bank, reset) for name, bank in banks.items()}

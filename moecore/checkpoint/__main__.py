@@ -69,7 +69,7 @@ def split(source: Path, pattern: str, ranks: int, master: Path | None, trust: bo
         files.require_new([*paths, master] if master else paths, [source])
         contents = dict(zip(paths, resharding.split(_read_layers(source, trust), ranks, _note), strict=True))
         if master is not None:
-            halves = {path: resharding.apart(content) for path, content in contents.items()}
+            halves = {path: resharding.master_and_experts(content) for path, content in contents.items()}
             contents = {master: halves[paths[0]][0]} | {path: own for path, (_, own) in halves.items()}
         files.write(contents)
     click.echo(f"Split {source} for {ranks} ranks, from {paths[0]} to {paths[-1]}")

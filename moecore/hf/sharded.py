@@ -9,7 +9,7 @@ from typing import Any
 
 @contextmanager
 def loading_sharded(mesh: Any, **options: Any) -> Iterator[None]:
-    """Within this, ``from_pretrained`` returns a model as ``shard_experts(model, mesh, **options)`` leaves it.
+    """A context in which ``from_pretrained`` also does ``shard_experts(model, mesh, **options)``.
 
     The experts are sharded while the model has no memory, so each rank reads only its own from the checkpoint.
     Quantised experts are packed as they load, and so are read whole and sharded afterwards.

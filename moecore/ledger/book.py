@@ -44,7 +44,7 @@ class Call:
     value: Tensor | Callable[[], Tensor]  # A call without gradients puts the work off.
     training: bool
     has_graph: bool
-    era: int
+    generation: int
     is_eager: bool = False  # Neither compiled nor in a reentrant checkpoint.
     graph: Callable[[], Graph | None] = lambda: None
     node: Callable[[], Any] = lambda: None  # The autograd node that leads to the loss. It lives as long as the output.
@@ -79,7 +79,7 @@ class Period:
 class Ledger:
     """The records of one layer. ``named`` says that the user gave one of its losses a coefficient."""
 
-    era: ClassVar[int] = 0  # Rises with each backward pass through a layer, after which earlier calls are old news.
+    generation: ClassVar[int] = 0  # Rises with each backward pass through a layer, which outdates earlier calls.
 
     def __init__(self, named: bool, wanted: bool, attached: float | Tensor | None = None) -> None:
         self.named, self.attached = named, attached
@@ -100,12 +100,12 @@ class Ledger:
         return Ledger, (self.named, self.wanted, self.attached)
 
     def set_aside(self, value: Tensor | Callable[[], Tensor], training: bool) -> None:
-        self.aside = Call(value, training, False, Ledger.era, callable(value))
+        self.aside = Call(value, training, False, Ledger.generation, callable(value))
 
     def gate(self, y: Tensor, loss: Tensor, training: bool, router: Sequence[Tensor], x: Tensor) -> Tensor:
         """Record a call with gradients, and return ``y`` with its gate. ``router`` holds the trainable parameters."""
         graph = Graph(loss, [*router, x] if x.requires_grad and x.is_leaf else router)
-        call = Call(loss.detach(), training, True, Ledger.era, True, weakref.ref(graph))
+        call = Call(loss.detach(), training, True, Ledger.generation, True, weakref.ref(graph))
         period = self.enter(call, graph)
         if not loss.requires_grad:
             return y
@@ -124,7 +124,7 @@ class Ledger:
         if node is None and any(call.node() is not None for call in self.period.calls):
             self.set_aside(loss, training)  # The checkpoint is under no_grad, and not in a frozen part of the model.
         else:
-            self.enter(Call(loss, training, True, Ledger.era).follow(node))
+            self.enter(Call(loss, training, True, Ledger.generation).follow(node))
             self.period.reentrant = True
 
     def enter(self, call: Call, graph: Graph | None = None) -> Period | None:
@@ -140,7 +140,7 @@ class Ledger:
         self.latest[call.training] = call, graph
         self.aside = self.compiled_aside = self._nested = None
         calls = self.period.calls
-        if calls and calls[-1].era != call.era:
+        if calls and calls[-1].generation != call.generation:
             calls.clear()
         calls.append(call)
         if len(calls) > self._prune_at:
@@ -165,7 +165,7 @@ class Ledger:
 
     def owed(self, serial: int, training: bool, router_trains: bool, loss: Tensor) -> Tensor | None:
         """The gradient for the ``loss`` of a call whose output the backward pass has reached."""
-        Ledger.era += not pass_retains_graph()
+        Ledger.generation += not pass_retains_graph()
         if self.attached is not None:
             if not training:
                 return None

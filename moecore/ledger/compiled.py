@@ -109,7 +109,7 @@ def _enter_call(
     ledger, loss = LEDGERS[int(handle)], loss.clone()  # The compiled code reuses the buffer.
     ticket = torch.tensor([int(handle), -1], device="cpu")
     if has_graph:
-        call = Call(loss, training, True, Ledger.era).follow(enclosing_node() if has_gate else None)
+        call = Call(loss, training, True, Ledger.generation).follow(enclosing_node() if has_gate else None)
         if (period := ledger.enter(call)) is not None:
             ticket[1] = period.serial
     elif training and in_reentrant_checkpoint():

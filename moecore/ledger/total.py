@@ -73,7 +73,7 @@ def collect(accounts: Sequence[Account], expected: bool, with_grad: bool) -> Col
             fits = call.training == training
             has_graph = call.has_graph and not _was_under_no_grad(call, router)
             trains = with_grad and has_graph and (call.training or period.includes_evaluation)
-            ranked.append(((call.era, trains, fits, has_graph), call))
+            ranked.append(((call.generation, trains, fits, has_graph), call))
             call.reported = True
 
     best = max((rank for rank, _ in ranked), default=None)
@@ -195,7 +195,7 @@ class _Total(torch.autograd.Function):
 
         # The pass holds no layer's output: the sum is differentiated by itself, for the calls that it reports.
         if any(graph.loss is None for graph in graphs):
-            raise RuntimeError(_APART)
+            raise RuntimeError(_NOT_IN_THE_SAME_PASS)
         losses = [graph.loss for graph in graphs if graph.loss.requires_grad]
         gradients = [gradient.to(loss) for loss in losses]
         options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
@@ -207,7 +207,7 @@ class _Total(torch.autograd.Function):
         return None, None, *torch.autograd.grad(losses, sources, gradients, allow_unused=True, **options)
 
 
-_APART = (
+_NOT_IN_THE_SAME_PASS = (
     "moecore.aux_loss gave no MoE layer a gradient, because it was not in the same backward pass as the model's "
     "output. Add the two losses, and call backward once"
 )
@@ -215,4 +215,4 @@ _APART = (
 
 def _require_a_claim(periods: list[Period]) -> None:
     if not any(period.claimed for period in periods):
-        raise RuntimeError(_APART)
+        raise RuntimeError(_NOT_IN_THE_SAME_PASS)

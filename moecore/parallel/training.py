@@ -73,10 +73,10 @@ class _NothingToAverage(DistributedDataParallel):
 
 
 def param_groups(model: nn.Module, groups: Iterable[Mapping[str, Any]] | None = None) -> list[dict[str, Any]]:
-    """An optimizer's groups, none of which mixes what a foreach or fused step cannot take together.
+    """Parameter groups for an optimizer, with the experts in groups of their own.
 
-    Each of ``groups``, by default one of all the parameters, becomes its other parameters and then its experts', with
-    the same options. That is so for an unsharded model too, so that the optimizer's checkpoints fit both.
+    Each of ``groups``, by default one with all the parameters, is split in two with the same options: the other
+    parameters, then the experts. An unsharded model is split too, so that the optimizer's checkpoints fit both.
     """
     banks = (module for module in model.modules() if isinstance(module, ExpertBank))
     experts = {parameter for bank in banks for parameter in bank.parameters(recurse=False)}
@@ -98,7 +98,7 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """As torch's, for a model or its parameters, by the norm over all ranks. Returns that norm as a plain tensor."""
+    """Clip the gradients of a model, or of its parameters, by their norm over all ranks. Returns that norm."""
     if isinstance(parameters, (nn.Module, Tensor)):
         parameters = [parameters] if isinstance(parameters, Tensor) else parameters.parameters()
     whole = gradients.of_parameters(parameters)

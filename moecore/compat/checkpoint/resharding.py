@@ -106,12 +106,12 @@ def with_master(master: State, own: State, note: Report, path: str = "") -> Stat
     return joined
 
 
-def apart(content: State) -> tuple[State, State]:
+def master_and_experts(content: State) -> tuple[State, State]:
     """The reverse of `with_master`."""
     layers, master, own = find_layers(content), {}, {}
     for key, value in content.items():
         if has_layers(value):
-            master[key], own[key] = apart(value)
+            master[key], own[key] = master_and_experts(value)
         else:
             (own if any(layer.owns(key) for layer in layers) else master)[key] = value
     return master, own
@@ -148,9 +148,8 @@ def _same(one: Any, other: Any) -> bool:
     if _kind(one) != _kind(other):
         return False
     if isinstance(one, Tensor):
-        return torch.equal(
-            *(each.detach().flatten().contiguous().view(torch.uint8) for each in (one, other))
-        )  # NaN too
+        # By their bytes, so that NaN equals NaN.
+        return torch.equal(*(each.detach().flatten().contiguous().view(torch.uint8) for each in (one, other)))
     if isinstance(one, Mapping):
         return one.keys() == other.keys() and all(_same(value, other[key]) for key, value in one.items())
     if isinstance(one, (list, tuple)):
