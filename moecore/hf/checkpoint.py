@@ -7,6 +7,7 @@ with no kernel of their own; their stored tensors wait on the CPU.
 from __future__ import annotations
 
 import copy
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -123,13 +124,24 @@ class Reader:
         if target not in self._names and key in self._names:
             return key, 0
         if pattern is None:
-            return target, 0
+            return self._place_linear(target) or (target, 0)
         converter = next(each for each in self._converters if pattern in each.source_patterns)
         simple = len(converter.target_patterns) == 1 and all(
             type(step) in (loader.MergeModulelist, loader.Concatenate) or getattr(step, "check_dims", False)
             for step in converter.operations
         )
         return target, converter.source_patterns.index(pattern) if simple else None
+
+    def _place_linear(self, key: str) -> tuple[str, int] | None:
+        """llm-compressor gives each expert linear layers, also in a model whose own checkpoints have stacks."""
+        match = re.fullmatch(r"(.+)\.\d+\.(gate|up|down)_proj\.weight", key)
+        if match is None or f"{match[1]}.down_proj" not in self.matrices:
+            return None
+        module, _ = self.matrices[f"{match[1]}.down_proj"]
+        if module.has_bias or not module.is_concatenated:
+            return None
+        name = matrix_names(module)[match[2] == "down"]
+        return f"{match[1]}.{name}", int(match[2] == "up" and module.has_gate)
 
     def load_experts(self, missing: set[str]) -> set[str]:
         """Pack one matrix at a time, on its own device. Returns the names of those that were loaded."""

@@ -96,6 +96,28 @@ def test_a_checkpoint_stays_packed_and_is_saved_as_it_came(case, tmp_path):
     assert json.loads((tmp_path / "again/config.json").read_text()).get("quantization_config") == settings
 
 
+def test_a_model_with_stacked_experts_loads_from_llm_compressors_linear_layers(tmp_path):
+    encode, settings = made.compressed("pack-quantized", **INT4, group_size=32)
+    plain = wide_model("granitemoe")
+    tensors = {key: value.clone() for key, value in plain.state_dict().items() if ".experts." not in key}
+    path, experts = next(each for each in plain.named_modules() if each[0].endswith(".experts"))
+    stacks = *experts.gate_up_proj.detach().chunk(2, 1), experts.down_proj.detach()
+    for name, stack in zip(("gate", "up", "down"), stacks, strict=True):
+        for number, weight in enumerate(stack):
+            encoded, decoded = encode(f"{path}.{number}.{name}_proj.weight", weight)
+            tensors |= encoded
+            weight.copy_(decoded)
+    plain.config.quantization_config = settings
+    plain.config.save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+
+    model = load(tmp_path, experts_implementation="moecore")
+    assert_close(model(tokens()).logits, plain(tokens()).logits, rtol=1e-4, atol=1e-4)
+    model.save_pretrained(tmp_path / "again")
+    again = load(tmp_path / "again", experts_implementation="moecore")
+    assert torch.equal(again(tokens()).logits, model(tokens()).logits)
+
+
 @pytest.mark.parametrize(("name", "format"), [("granitemoe", "fp8"), ("gpt_oss", "mxfp4"), ("mixtral", "nvfp4")])
 def test_quantize_experts_saves_and_loads(name, format, tmp_path):
     model, plain = moecore.quantize_experts(wide_model(name), format), wide_model(name)
