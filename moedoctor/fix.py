@@ -262,7 +262,10 @@ def _working(report: Report) -> set[str]:
     facts = report.facts
     parts = {"torch": facts.torch_imports, "the trial extension": facts.trial and not facts.trial.failed_step}
     # While torch does not import, its packages get no findings of their own.
-    parts |= {each.package: facts.torch_imports and not _errors(report, each.package) for each in facts.modules}
+    # A wheel's packages stand or fall together, since the release that cures one may have dropped another.
+    wheel = {each.package: each.distribution.name if each.distribution else each.package for each in facts.modules}
+    broken = {wheel[name] for name in wheel if _errors(report, name)}
+    parts |= {name: facts.torch_imports and wheel[name] not in broken for name in wheel}
     return {name for name, works in parts.items() if works}
 
 

@@ -31,6 +31,7 @@ class User:
         dropped = ("CUDA_HOME", "CUDA_PATH", "PYTHONPATH", "TORCH_EXTENSIONS_DIR")
         self.env = {name: value for name, value in os.environ.items() if name not in dropped}
         self.env |= {"MOECORE_HOME": str(store), "PIP_NO_INDEX": "1", "TORCH_CUDA_ARCH_LIST": "8.0"}
+        self.env |= {"UV_OFFLINE": "1", "UV_NO_CACHE": "1"}  # Where uv is on PATH, it is this environment's installer.
 
     def project(self, name):
         copy = Path(shutil.copytree(PROJECTS / name, self.folder / name))
@@ -51,7 +52,7 @@ class User:
 
     def publish(self, name, files, requires="", version="0.1"):
         """Put a wheel where this user's pip finds it."""
-        self.env["PIP_FIND_LINKS"] = str(self.folder)
+        self.env["PIP_FIND_LINKS"] = self.env["UV_FIND_LINKS"] = str(self.folder)
         requires = requires and f"Requires-Dist: {requires}"
         about = {
             "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}",

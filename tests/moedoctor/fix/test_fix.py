@@ -86,15 +86,17 @@ def test_a_package_from_source_is_built_again(machine):
     machine.assert_fixed("abi.torch-mismatch", "--module", "pkg")
 
 
-def test_the_wheel_that_fits_may_lack_a_package_of_the_old_one(machine):
+@pytest.mark.parametrize(("extra", "pins"), [(FOR_ANOTHER_TORCH, ["torch==2.12.0"]), (FOR_THIS_TORCH, [])])
+def test_the_wheel_that_fits_may_lack_a_package_of_the_old_one(extra, pins, machine):
     machine.publish_torch()
     release(machine, "1.0", FOR_THIS_TORCH, "torch==2.13.0")
     shutil.rmtree(machine.site / "pkg-1.0.dist-info")
     files = []
-    for name in ("extra", "pkg"):
+    for name, source in (("extra", extra), ("pkg", FOR_ANOTHER_TORCH)):
         files += [machine.write(machine.site / name / "__init__.py", "import torch\nfrom . import _C\n")]
-        files += [machine.extension(f"{name}/_C", **FOR_ANOTHER_TORCH)]
-    machine.publish("pkg", "0.9", *(each.relative_to(machine.site) for each in files), requirements=["torch==2.12.0"])
+        files += [machine.extension(f"{name}/_C", **source)]
+    machine.publish("pkg", "0.9", *(each.relative_to(machine.site) for each in files), requirements=pins)
+    machine.write(machine.site / "pkg-0.9.dist-info/WHEEL", "Tag: py3-none-manylinux_2_28_x86_64\n")
     assert len(machine.assert_fixed("abi.torch-mismatch")["planned"]) == 1
 
 
