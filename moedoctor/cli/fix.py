@@ -6,17 +6,19 @@ import contextlib
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
+from moedoctor.actions import FindWheel
 from moedoctor.check import Report
 from moedoctor.cli import CannotRun, output
 from moedoctor.cli.build import Display
 from moedoctor.cli.check import print_environment_note
 from moedoctor.cli.examining import request_options
 from moedoctor.facts import Request
-from moedoctor.findings import exit_status
+from moedoctor.findings import Finding, Fix, exit_status
 from moedoctor.fix import FixRun, Result, Step, Supervisor
 from moedoctor.probes.machine.python import probe_python
 from moedoctor.rules.goals import automatic_fixes, goals
@@ -123,7 +125,8 @@ def _print_result(result: Result, report: Report, planned: Sequence[Step], fetch
     left = [each for each in left if is_planned.isdisjoint(each.fixes)]
     if left:
         output.say("\n", ("Left for you", "bold"))
-    output.print_findings([*left, *(each for each in result.findings if each not in report.findings)])
+    advised = (_without_failed_fixes(each, result) for each in left)
+    output.print_findings([*advised, *(each for each in result.findings if each not in report.findings)])
     untried = [Step(finding, fix) for finding in left for fix in automatic_fixes(finding)]
     if not fetch_toolkit and any(step.fetches_toolkit for step in untried):
         output.say("\nWith --fetch-toolkit, fix downloads the toolkit itself.")
@@ -141,6 +144,18 @@ def _print_result(result: Result, report: Report, planned: Sequence[Step], fetch
         output.say("\n", (f"{verdict}: {' and '.join(proof)}.", "bold green"))
     if result.applied:
         output.say("`moedoctor fix --undo` takes this back.")
+
+
+def _without_failed_fixes(finding: Finding, result: Result) -> Finding:
+    """What has just been taken back is evidence, and no longer advice."""
+    failed = {step.fix: reason for step, reason in result.taken_back if step.fix in finding.fixes}
+    names = (action.name for fix in failed for action in fix.actions if isinstance(action, FindWheel))
+    other_torch = (Fix(f"Take a torch that {name} has a release for, or build it from a clone.") for name in names)
+    return replace(
+        finding,
+        evidence=(*finding.evidence, *(f"Tried: {fix.summary} {reason}" for fix, reason in failed.items())),
+        fixes=(*(fix for fix in finding.fixes if fix not in failed), *other_torch),
+    )
 
 
 def _print_shell(script: Path, report: Report) -> None:

@@ -49,4 +49,4 @@ def _print_checks(checks: list[selftest.Check]) -> None:
             continue
         for check in members:
             detail = reason if check.error is None else f"error {check.error:.1e}, worst row {check.row_error:.1e}"
-            output.say(label, check.name, (f"  {detail}" if detail else "", "dim"))
+            output.say(label, check.name, (f"  {detail}" if detail else "", "dim"), wrap=False)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROUTINE = {"driver.missing", "driver.no-gpu", "build.out-of-memory"}
 MATHS = ("cublas_v2.h", "cusparse.h", "cusolverDn.h")
 WSL_KERNEL = """#include <string.h>

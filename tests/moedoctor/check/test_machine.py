@@ -13,6 +13,8 @@ import pytest
 from moedoctor.system import process
 from moedoctor.toolchain import trial
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_trial_is_remembered_until_a_tool_or_a_variable_changes(machine):
     cxx = machine.env["CXX"] = machine.write("bin/c++", '#!/bin/sh\nexec g++ "$@"')

@@ -18,6 +18,8 @@ import pytest
 
 from moedoctor.system.elf import read_elf
 
+pytestmark = pytest.mark.slow
+
 MODULE = '#include "module.h"\n%s\nMODULE(%s, %s)\n'
 CXX = "$CXX -shared -fPIC -I$PY main.cpp $LDFLAGS"
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "protocol.file.allow=always"]

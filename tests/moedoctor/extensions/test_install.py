@@ -3,8 +3,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from moedoctor.probes.machine.driver import probe_driver
 from moedoctor.system.elf import read_elf
+
+pytestmark = pytest.mark.slow
 
 
 def test_nccl_comes_from_torchs_wheels_and_a_failed_upgrade_is_undone(user):

@@ -75,6 +75,8 @@ def test_where_no_wheel_fits_and_there_is_no_source_nothing_changes(machine):
     before = machine.files()
     status, result = machine.fix("--yes", "--module", "pkg")
     assert (status, result["applied"], len(result["taken_back"]), machine.files()) == (1, [], 1, before)
+    left = machine.run_here("--yes", "--module", "pkg", verb="fix").stdout.partition("Left for you")[2]
+    assert "Take a torch that pkg has a release for" in left and "moedoctor fix" not in left
 
 
 def test_a_package_from_source_is_built_again(machine):

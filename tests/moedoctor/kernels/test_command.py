@@ -13,6 +13,8 @@ from click.testing import CliRunner
 from moedoctor import store
 from moedoctor.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 def wait_until(condition):
     deadline = time.monotonic() + 60

@@ -13,6 +13,8 @@ from moedoctor import store
 from moedoctor.kernels.manifest import Manifest
 from moedoctor.probes.machine.driver import Driver, Gpu
 
+pytestmark = pytest.mark.slow
+
 
 def ids(result):
     return [(finding.id, finding.severity) for finding in result.findings]
