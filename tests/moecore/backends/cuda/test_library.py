@@ -13,9 +13,10 @@ from moecore.backends.cuda import call, library, shapes
 from moedoctor import store
 
 
-def new_call(*sizes, keeps=True):
+def new_call(tokens, top_k, *widths_and_experts, keeps=True):
+    sizes = shapes.Sizes(tokens, top_k, *widths_and_experts, 0, most_rows=tokens * top_k, rank_in=0, rank_out=0)
     swiglu = shapes.Settings(1, True, False, 1.0, float("inf"), 0.0, False, "", 1.0, "", 1.0)
-    return call.Call(False, keeps, 0, torch.bfloat16, shapes.Sizes(*sizes, 0, 0, 0), swiglu, shapes.RouterSettings())
+    return call.Call(False, keeps, 0, torch.bfloat16, sizes, swiglu, shapes.RouterSettings())
 
 
 @pytest.fixture(autouse=True)
