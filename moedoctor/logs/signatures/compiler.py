@@ -26,8 +26,14 @@ SIGNATURES = (
     Signature(
         "compiler.missing",
         *NO_PROGRAM,
-        name=r"(?!\w+/cc$)(.*[/\\])?([\w.]+-)*(gcc|[gc]\+\+|cc|as|ld|clang(\+\+)?|cl)(-[\d.]+)?(\.exe)?",
+        name=r"(?!\w+/cc$)(.*[/\\])?([\w.]+-)*(gcc|[gc]\+\+|cc|clang(\+\+)?|cl)(-[\d.]+)?(\.exe)?",
         says="The compiler {name} is not found",
+    ),
+    Signature(
+        "compiler.missing",
+        *NO_PROGRAM,
+        name=r"(.*/)?([\w.]+-)*(as|ld)(-[\d.]+)?",
+        says="The compiler does not find the program `{name}` of binutils",
     ),
     Signature(
         "compiler.missing",
