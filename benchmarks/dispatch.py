@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import moecore
-from moecore.parallel.exchange import as_message
 
 AIMS = {"dispatch": (0.15, 0.12), "peer": (0.10, 0.08)}  # the most to add to the forward pass, and to both
 TINY = shapes.Shape(256, 32, 16, 8, 2)
@@ -46,11 +45,12 @@ def steps_of_dispatch(layer: moecore.MoE, x: Tensor) -> dict[str, timing.Work]:
     transport, x = layer.experts.sharding.dispatcher.transport, x.detach()
     plan = partial(transport.plan, torch.ones(1, len(x), dtype=torch.int64, device=x.device), 1, 1, (0,) * 9)
     (route,), _ = plan()()
-    message, copied = as_message(x, torch.rand(len(x), 2 * layer.top_k, device=x.device)), torch.empty_like(x)
+    weights, copied = torch.rand(len(x), layer.top_k, device=x.device), torch.empty_like(x)
+    parts = x, weights, weights.int()
     return {
         "plan, exchange counts, wait for them": lambda: plan()(),
-        "gather tokens and send them": lambda: route.dispatch(message)(),
-        "send answers back and combine them": lambda: route.combine(x)(),
+        "gather tokens and send them": lambda: route.dispatch(parts, False)(),
+        "send answers back and combine them": lambda: route.combine([x], False)(),
         "for scale: an all-to-all of x": lambda: dist.all_to_all_single(copied, x),
         "for scale: a copy of x": lambda: copied.copy_(x),
     }

@@ -87,7 +87,7 @@ def measure_decode(runs: dict[str, Experts], problem: Problem, rounds: int) -> F
     chosen_bytes = len(problem.expert_ids.unique()) * (problem.w_in[0].nbytes + problem.w_out[0].nbytes)
     replays["floor"] *= chosen_bytes / (2 * source.nbytes)
     with torch.no_grad():
-        eager = {name: wall_clock_ms(functools.partial(run, *problem)) for name, run in runs.items()}
+        eager = wall_clock_ms({name: functools.partial(run, *problem) for name, run in runs.items()})
     return {"graph replay": replays, "eager ms": eager, **errors(runs, problem, None)}
 
 

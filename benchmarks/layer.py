@@ -46,7 +46,7 @@ def _time_layer(moe: moecore.MoE, tokens: int) -> str:
         with torch.no_grad():
             works = {"alone": alone, "layer": partial(moe.eval(), x)}
             graphs = interleaved_ms({name: as_graph(work) for name, work in works.items()}, 25)
-            return f"graph {_compare(graphs)}, eager {_compare({name: wall_clock_ms(w) for name, w in works.items()})}"
+            return f"graph {_compare(graphs)}, eager {_compare(wall_clock_ms(works))}"
 
     works = {"alone": lambda: torch.autograd.grad(alone(), leaves, dy), "layer": partial(_step, moe.train(), x)}
     return _compare(interleaved_ms(works, 10))

@@ -34,16 +34,17 @@ def interleaved_ms(works: Mapping[str, Work], rounds: int) -> dict[str, float]:
     return {name: statistics.median(start.elapsed_time(end) for start, end in marks[name]) for name in works}
 
 
-def wall_clock_ms(work: Work, repeats: int = 200) -> float:
-    """From an idle GPU to the finished result."""
-    times = []
-    for _ in range(repeats):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
+def wall_clock_ms(works: Mapping[str, Work], rounds: int = 20) -> dict[str, float]:
+    """From an idle GPU to the finished result. The host's speed drifts, so each takes ten calls in turn."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for name in list(works) * rounds:
+        for _ in range(10):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            works[name]()
+            torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - start)
+    return {name: 1000 * statistics.median(each) for name, each in times.items()}
 
 
 def peak_mib(work: Work) -> int:

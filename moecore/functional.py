@@ -43,6 +43,7 @@ def experts(
     lora_out: LoRA | None = None,
     fp8_activations: bool = False,
     max_filled: int = 0,
+    first_expert: int = 0,
 ) -> Tensor:
     """Send each token through its K experts and return the weighted sum, [T, H].
 
@@ -69,13 +70,14 @@ def experts(
             128. Hopper's kernels do so for large batches, where it is faster. The portable path always does.
         max_filled: if not zero, a promise that no more slots than this are filled. The kernels then need memory only
             for those. Breaking it is a device-side assertion.
+        first_expert: the id that stands for ``w_in[0]``, where the matrices hold only a run of a layer's experts.
     """
     activation = resolve(activation)
     check_backend(backend)
     if lora_in is None and lora_out is None and _may_repeat(backend, x) and isinstance(activation, Activation):
         projections = Projection(w_in, b_in), Projection(w_out, b_out)
         y = cuda.experts_again(
-            x, expert_ids, weights, *projections, activation, interleaved, fp8_activations, max_filled
+            x, expert_ids, weights, *projections, activation, interleaved, fp8_activations, max_filled, first_expert
         )
         if y is not None:
             return y
@@ -100,11 +102,13 @@ def experts(
         check_fp8_activations(first, second)
     if not isinstance(max_filled, int) or max_filled < 0:
         raise ValueError(f"max_filled must be a number of slots, or 0 for all of them, not {max_filled!r}")
+    if not isinstance(first_expert, int) or not 0 <= first_expert < 2**31:
+        raise ValueError(f"first_expert must be an expert's id, from 0 to 2**31 - 1, not {first_expert!r}")
 
-    arguments = x, expert_ids, weights, first, second, activation, interleaved, fp8_activations
+    arguments = weights, first, second, activation, interleaved, fp8_activations
     if _takes_kernels(backend, x, first, second):
-        return cuda.experts(*arguments, max_filled)
-    return portable.experts(*arguments)
+        return cuda.experts(x, expert_ids, *arguments, max_filled, first_expert)
+    return portable.experts(x, expert_ids - first_expert if first_expert else expert_ids, *arguments)
 
 
 def _may_repeat(backend: Backend, x: object) -> bool:

@@ -16,16 +16,17 @@ from moecore.arguments import check_matrices
 from moecore.backends import cuda
 from moecore.expert_bank import ExpertBank, SharedExpert
 from moecore.precision import autocast_dtype, autocast_to, without_autocast
-from moecore.routing.protocol import Loss, Peers
+from moecore.routing.protocol import Loss, Peers, Routing
 from moecore.routing.router import Choices, Router
 from moecore.torch_private import parameter, runs_only_its_class
 from moecore.weights import Projection
 
 _SCORES = {"softmax": 0, "sigmoid": 1, "sqrtsoftplus": 2}
+_PARTS_OF_MATRICES = [name + suffix for name in ("w_in", "w_out") for suffix in packed.SUFFIXES]
 
 
 class Fused(NamedTuple):
-    y: Any  # or from `route`, the experts' ids and their weights
+    y: Tensor
     includes_shared: bool
     loss: Loss | None
     counts: Tensor | None  # each expert's chosen slots, and then each one's served slots
@@ -42,53 +43,72 @@ def run(
     activation = resolve(bank.activation)
     if not (isinstance(activation, Activation) and _kernels_route_as(router) and runs_only_its_class(bank)):
         return None
-    dtype = autocast_dtype(tokens)
+    settings, dtype = _settings(router, counts), autocast_dtype(tokens)
+    is_alike = type(shared) is SharedExpert and runs_only_its_class(shared) and resolve(shared.activation) is activation
+    own_shared: Any = shared if is_alike else None
+
+    # The checks would take a fifth of a one-token call, so inference first looks whether they have passed before.
+    replay = None
+    if dtype is None and not torch.is_grad_enabled() and _is_linear(router) and not torch.compiler.is_compiling():
+        replay = cuda.Replay(*_all_that_is_read(router, bank, own_shared, tokens, mask, settings))
+        if (again := replay.run()) is not None:
+            return _fused(router, *again, mask)
+
     x = tokens if dtype is None else autocast_to(tokens, dtype)
     first = _projection(packed.matrix(bank, "w_in"), bank.b_in, dtype)
     second = _projection(packed.matrix(bank, "w_out"), bank.b_out, dtype)
-    settings = _settings(router, counts)
-
-    def call(again: bool) -> tuple[cuda.Routed | None, bool]:
-        operands = _router_operands(router, tokens, x, mask, again)
-        if shared is not None:
-            operands.update(_shared_operands(shared, router, activation, first, second, again))
-        routed = cuda.routed_experts(operands, settings, first, second, activation, False, bank.fp8_activations, again)
-        return routed, "shared_in" in operands
-
-    # The checks of the tensors would take a tenth of a one-token call, so the kernels first look whether they have
-    # passed before.
-    may_repeat = (
-        dtype is None and not torch.is_grad_enabled() and _is_linear(router) and not torch.compiler.is_compiling()
-    )
-    routed, includes_shared = call(again=True) if may_repeat else (None, False)
-    if routed is None and _kernels_take(x, dtype, first, second, activation, router.num_experts):
-        routed, includes_shared = call(again=False)
-    return None if routed is None else _recorded(router, routed, mask, includes_shared)
+    if not _kernels_take(x, dtype, first, second, activation, router.num_experts):
+        return None
+    operands = _router_operands(router, tokens, x, mask)
+    if own_shared is not None:
+        operands.update(_shared_operands(own_shared, router, activation, first, second))
+    y, choices = cuda.routed_experts(operands, settings, first, second, activation, False, bank.fp8_activations, replay)
+    return _fused(router, y, choices, "shared_in" in operands, mask)
 
 
-def route(router: object, bank: object, width: int, tokens: Tensor, mask: Tensor | None, counts: bool) -> Fused | None:
-    """The routing alone, for experts that are sharded, adapted or watched, but then do run on the kernels."""
+def route(
+    router: object, bank: object, width: int, tokens: Tensor, mask: Tensor | None, counts: bool
+) -> tuple[Routing, Tensor | None] | None:
+    """The routing alone and its counts, for experts that are sharded, adapted or watched, but do run on the kernels."""
     if type(router) is not Router or not isinstance(bank, ExpertBank) or bank.backend == "torch":
         return None
     dtype = autocast_dtype(tokens)
     x = tokens if dtype is None else autocast_to(tokens, dtype)
     if not _kernels_route_as(router) or cuda.why_not_for(x, router.num_experts, x.shape[1], width):
         return None
-    routed = cuda.route(_router_operands(router, tokens, x, mask, False), _settings(router, counts))
-    return _recorded(router, routed, mask, False)
+    expert_ids, weights, choices = cuda.route(_router_operands(router, tokens, x, mask), _settings(router, counts))
+    return Routing(expert_ids, weights, _record(router, choices, mask)), choices.counts
 
 
-def _recorded(router: Router, routed: cuda.Routed, mask: Tensor | None, includes_shared: bool) -> Fused:
-    if router.demand is not None and router.training and routed.counts is not None:
-        router.demand.add_counts(routed.counts, 0)
+def _all_that_is_read(
+    router: Router, bank: ExpertBank, shared: SharedExpert | None, tokens: Tensor, mask: Tensor | None, settings: object
+) -> tuple[tuple[Any, ...], list[Tensor | None]]:
+    """The options and the tensors on which `run` decides."""
+    options = settings, bank.activation, bank.fp8_activations, *packed.layouts(bank).items()
+    tensors = [tokens, mask, parameter(router, "weight"), router.bias, router._buffers["selection_bias"]]
+    tensors += bank.b_in, bank.b_out, *map(bank._parameters.get, _PARTS_OF_MATRICES)
+    if shared is not None:
+        tensors += shared.b_in, parameter(shared, "w_in"), parameter(shared, "w_out")
+    return options, tensors
+
+
+def _fused(router: Router, y: Tensor, choices: cuda.Choices, includes_shared: bool, mask: Tensor | None) -> Fused:
+    return Fused(y, includes_shared, _record(router, choices, mask), choices.counts)
+
+
+def _record(router: Router, choices: cuda.Choices, mask: Tensor | None) -> Loss | None:
+    """Note the demand for each expert, and return the way to the loss."""
+    logits, chosen_ids, counts, own_loss = choices
+    if router.demand is not None and router.training and counts is not None:
+        router.demand.add_counts(counts, 0)
 
     def loss(peers: Peers | None = None, sequence_length: int | None = None) -> Tensor:
         if own_loss is not None and (peers is None or peers.size == 1):
             return own_loss
+        assert logits is not None and chosen_ids is not None
         return router.loss(Choices(chosen_ids.long(), None, logits, logits, None, mask), peers, sequence_length)
 
-    _, logits, chosen_ids, _, own_loss = routed  # The loss may be kept for long, and must not hold the output.
-    return Fused(routed.y, includes_shared, loss if router.has_loss else None, routed.counts)
+    return loss if router.has_loss else None
 
 
 def _kernels_route_as(router: Router) -> bool:
@@ -128,13 +148,11 @@ def _is_linear(router: Router) -> bool:
     return parameter(router, "weight") is not None and not (router.training and router.options.jitter)
 
 
-def _router_operands(
-    router: Router, tokens: Tensor, x: Tensor, mask: Tensor | None, unchecked: bool
-) -> dict[str, Tensor]:
+def _router_operands(router: Router, tokens: Tensor, x: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
     """The kernels multiply half types. Other logits, as those of a float32 router under autocast, come from torch."""
     weight, bias = parameter(router, "weight"), router.bias
-    on_kernels = unchecked or (_is_linear(router) and tokens.dtype is x.dtype and _fit(x, None, weight, bias))
-    if unchecked or (on_kernels and weight.shape == (router.num_experts, x.shape[1])):
+    on_kernels = _is_linear(router) and tokens.dtype is x.dtype and _fit(x, None, weight, bias)
+    if on_kernels and weight.shape == (router.num_experts, x.shape[1]):
         operands = {"x": x, "router_weight": weight}
         if bias is not None:
             operands["router_bias"] = bias
@@ -150,16 +168,12 @@ def _router_operands(
 
 
 def _shared_operands(
-    shared: nn.Module, router: Router, activation: Activation, first: Projection, second: Projection, unchecked: bool
+    shared: SharedExpert, router: Router, activation: Activation, first: Projection, second: Projection
 ) -> dict[str, Tensor]:
     """Its matrices, where the kernels can take it as so many more experts of the same kind."""
-    if type(shared) is not SharedExpert or not runs_only_its_class(shared) or shared.b_in is not None:
+    if shared.b_in is not None or not _are_plain(first, second):
         return {}
     w_in, w_out = parameter(shared, "w_in"), parameter(shared, "w_out")
-    if resolve(shared.activation) is not activation or not _are_plain(first, second):
-        return {}
-    if unchecked and w_out.shape[1] == second.matrix.shape[2]:
-        return {"shared_in": w_in, "shared_out": w_out}
     if not (_is_like(w_in, first.matrix) and _is_like(w_out, second.matrix)):
         return {}
     (_, width, hidden), intermediate = first.matrix.shape, second.matrix.shape[2]
@@ -199,4 +213,5 @@ def _settings(router: Router, counts: bool) -> cuda.RouterSettings:
         capacity is not None and options.drop == "score",
         float(options.balance_coefficient) if sums_loss else 0.0,
         float(options.z_loss) if sums_loss else 0.0,
+        router.has_loss,
     )

@@ -221,8 +221,8 @@ class MoE(nn.Module):
     def _route(self, tokens: Tensor, mask: Tensor | None) -> Routing:
         router, counts = self.router, self.tallies is not None
         if tokens.is_cuda and (routed := fused.route(router, self.bank, self.intermediate_size, tokens, mask, counts)):
-            self._count(routed.counts)
-            return Routing(routed.y[0], routed.y[1], routed.loss)
+            self._count(routed[1])
+            return routed[0]
         routing = router(tokens) if mask is None else router(tokens, mask)
         if not isinstance(routing, Routing):
             routing = from_tuple(routing, mask, self.num_experts)

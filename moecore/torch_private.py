@@ -139,6 +139,12 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+def with_own_gradient(output: Tensor) -> Tensor:
+    """For what an autograd function returns. Compiled by torch 2.11, it would get a gradient of zero if its last step
+    had returned its own input, as ``to``, ``contiguous`` and all that works in place can."""
+    return output.detach() if torch.compiler.is_compiling() else output
+
+
 def is_exporting() -> bool:
     """Under torch.compile, some releases' own ``is_exporting`` is always true, and torch 2.6 has no flag."""
     if not torch.compiler.is_dynamo_compiling():

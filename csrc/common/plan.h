@@ -18,16 +18,27 @@ __host__ __device__ constexpr Int round_up(Int a, int b) {
   return ceil_div(a, b) * b;
 }
 
-struct ExpertIds {
+// A value for each slot, with `gap` elements between one token's and the next one's.
+struct SlotValues {
   const void* data;
+  int64_t gap;
+  int top_k;
+
+  template <class Value>
+  __device__ Value at(int slot) const {
+    return static_cast<const Value*>(data)[gap ? slot + slot / top_k * gap : slot];
+  }
+};
+
+struct ExpertIds : SlotValues {
   bool are_int64;
-  int slots, experts;
+  int slots, first_expert, experts;
 
   // -1 for an empty slot, and past the last.
   __device__ int of_slot(int slot) const {
     if (slot >= slots) return -1;
-    const int64_t id = are_int64 ? static_cast<const int64_t*>(data)[slot] : static_cast<const int32_t*>(data)[slot];
-    return id >= 0 && id < experts ? int(id) : -1;
+    const int64_t id = are_int64 ? at<int64_t>(slot) : at<int32_t>(slot);
+    return id >= first_expert && id - first_expert < experts ? int(id - first_expert) : -1;
   }
 };
 

@@ -19,7 +19,7 @@ struct Activation {
   bool gated, interleaved, clamped;
   float alpha, limit, up_offset;
 
-  ActivationKind kind() const {
+  __host__ __device__ ActivationKind kind() const {
     if (function == Function::kSilu && has_halves() && !clamped && alpha == 1) return ActivationKind::kSwiglu;
     return gated ? ActivationKind::kGated : ActivationKind::kUngated;
   }
@@ -162,7 +162,7 @@ using Gradients = ByExpert<Gradient>;
 // out[expert] = left[its rows]^T right[its rows], stored either way round.
 struct WeightGemm {
   Plan plan;
-  Summed left, right;
+  Summed left, right;  // only the left may be by token
   Gradients out;
   bool transposed;
   int shares = 1;  // With more, each expert's rows are cut up, and out has a matrix for each share.
@@ -171,9 +171,8 @@ struct WeightGemm {
 
 struct Sort {
   Plan plan;
-  int top_k;
   ExpertIds ids;
-  const void* weights;
+  SlotValues weights;
   bool weights_are_float32, ranks_experts;
   int* block_counts;   // [kMaxSortBlocks, experts]
   int* work_counters;  // kWorkCounters of them, which the sort clears

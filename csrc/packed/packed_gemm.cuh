@@ -42,7 +42,7 @@ __device__ __forceinline__ void multiply(unsigned char* shared, const RowGemm& p
     }
   }
 
-  float* corner = reinterpret_cast<float*>(shared) + lane_index() % 4 * 2 * S::kResultStride + column;
+  float* corner = reinterpret_cast<float*>(shared) + sm80::Result<S>::place(lane_index() % 4 * 2, column);
 #pragma unroll
   for (int deep = 0; deep < S::kK / 64; ++deep) {
     if (kRole & kMultiplies && S::deep() == deep) {
@@ -87,13 +87,7 @@ __global__ void __launch_bounds__(S::Block::kThreads, kBlocksAtOnce)
   }
   const sm80::Result<typename S::Block> result{reinterpret_cast<const float*>(ring)};
   const sm80::RowEpilogue<T, typename S::Block> epilogue{problem, problem.plan.tiles[place.down], place.across, result};
-  if (problem.epilogue == Epilogue::kStore) {
-    epilogue.store_product();
-  } else if constexpr (S::kTransposed) {
-    epilogue.activate_vjp();
-  } else {
-    epilogue.activate();
-  }
+  epilogue.template run_in_pass<S::kTransposed>();
 }
 
 template <class S, template <class, int> class Engine, int kFewRows, int kRows, int kBlocksAtOnce>

@@ -21,7 +21,7 @@ struct Shape {
   // The whole block, which shares the epilogue. The copiers are its first kThreads.
   struct Block {
     static constexpr int kN = Shape::kN, kThreads = Shape::kThreads * (kCopiers ? 2 : 1),
-                         kResultStride = Shape::kResultStride;
+                         kResultStride = Shape::kResultStride, kEpilogueBatch = 1;
   };
 
   __device__ static int across() { return threadIdx.x / 32 % kWarpsAcross; }

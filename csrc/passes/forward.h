@@ -21,9 +21,14 @@ class ForwardPass : Pass {
     down.plan_is_settled = first.runs;
 
     if (first.runs) {
-      const ExpertIds ids{call_.expert_ids, bool(call_.ids_are_int64), plan_.slots, plan_.experts};
-      moecore::run(launcher_, Sort{plan_, sizes_.choices, ids, call_.weights, bool(call_.weights_are_float32),
-                                   bool(call_.keeps), workspace_.block_counts, workspace_.work_counters});
+      const ExpertIds ids{{call_.expert_ids, call_.ids_gap, sizes_.choices},
+                          bool(call_.ids_are_int64),
+                          plan_.slots,
+                          int(call_.first_expert),
+                          plan_.experts};
+      const SlotValues weights{call_.weights, call_.weights_gap, sizes_.choices};
+      moecore::run(launcher_, Sort{plan_, ids, weights, bool(call_.weights_are_float32), bool(call_.keeps),
+                                   workspace_.block_counts, workspace_.work_counters});
       if (takes_fp8_activations(up, down)) return run_in_fp8(up, down);
       if (plan_.slots <= 32) up.few_ids = ids;
       adapt(up, first, call_.keeps ? kept_low(first) : workspace_.low);
@@ -55,7 +60,8 @@ class ForwardPass : Pass {
 
 inline void route(Launcher& launcher, const MoecoreCall& call, const RouterWorkspace& workspace) {
   const MoecoreRouter& router = call.router;
-  const Scoring scores = scoring(call);
+  Scoring scores = scoring(call);
+  scores.logits = workspace.logits, scores.chosen = workspace.chosen;
   if (router.weight) {
     run(launcher, Logits{scores.tokens, scores.experts, int(call.hidden), elements(call.x), call.x_stride,
                          elements(router.weight), elements(router.bias), scores.logits});
@@ -105,8 +111,8 @@ inline void forward(Launcher& launcher, const MoecoreCall& call) {
     const int64_t slots = Sizes(chunk).slots;
     advance(chunk.x, chunk.tokens * call.x_stride * sizeof(Element));
     advance(chunk.y, chunk.tokens * call.hidden * sizeof(Element));
-    advance(chunk.expert_ids, slots * (chunk.ids_are_int64 ? 8 : 4));
-    advance(chunk.weights, slots * (chunk.weights_are_float32 ? 4 : 2));
+    advance(chunk.expert_ids, (slots + chunk.tokens * call.ids_gap) * (chunk.ids_are_int64 ? 8 : 4));
+    advance(chunk.weights, (slots + chunk.tokens * call.weights_gap) * (chunk.weights_are_float32 ? 4 : 2));
   } while ((left -= chunk.tokens) > 0);
 }
 

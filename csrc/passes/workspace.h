@@ -118,8 +118,8 @@ struct ShareRule {
 
 // What the router leaves for the experts. It comes first in the forward pass's workspace.
 struct RouterWorkspace {
-  int* ids;
-  float *weights, *scores;
+  int *ids, *chosen;
+  float *weights, *scores, *logits;
   uint32_t* block_sums;
   int64_t bytes;
 
@@ -128,6 +128,10 @@ struct RouterWorkspace {
     Arena arena(call.workspace);
     ids = only_routes(call) ? static_cast<int*>(call.expert_ids) : arena.take<int>(slots);
     weights = only_routes(call) ? static_cast<float*>(call.weights) : arena.take<float>(slots);
+    const bool is_private = call.router.runs && !call.keeps && !call.router.shows_choices && !only_routes(call);
+    chosen = is_private ? arena.take<int>(slots) : static_cast<int*>(call.router.chosen);
+    logits = arena.take<float>(is_private ? call.tokens * call.experts : 0);
+    if (call.router.logits) logits = static_cast<float*>(call.router.logits);
     scores = arena.take<float>(call.router.drops_by_score ? slots : 0);
     block_sums = arena.take<uint32_t>(call.router.runs ? kMaxRouterBlocks * sums_of_block(int(call.experts)) : 0);
     bytes = arena.used();

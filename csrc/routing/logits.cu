@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(S::kThreads, 2) logits_kernel(const __grid_con
 #pragma unroll 8
     for (int i = threadIdx.x; i < S::kResultRows * S::kN; i += S::kThreads) {
       store_logit<T>(problem, first_token + top + i / S::kN, first_expert + i % S::kN,
-                     result.values[i / S::kN * S::kResultStride + i % S::kN]);
+                     result.values[result.place(i / S::kN, i % S::kN)]);
     }
   });
 }

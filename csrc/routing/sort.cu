@@ -23,8 +23,8 @@ __device__ inline unsigned lanes_with_same(int expert, int experts) {
 template <class T>
 __device__ inline float weight_of_slot(const Sort& sort, int slot) {
   if (slot >= sort.plan.slots) return 0.0f;
-  return sort.weights_are_float32 ? static_cast<const float*>(sort.weights)[slot]
-                                  : unpack<T>(uint32_t(static_cast<const Element*>(sort.weights)[slot])).x;
+  return sort.weights_are_float32 ? sort.weights.at<float>(slot)
+                                  : unpack<T>(uint32_t(sort.weights.at<Element>(slot))).x;
 }
 
 __device__ inline int first_slot_of_lane(const SortJob& job) {
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(1024, 1) sort_kernel(const __grid_constant__ S
     __syncwarp();
     if (expert >= 0) {
       if (before == 0) of_warp[expert] += __popc(same);
-      plan.rows[row] = {slot / job.top_k, weight};
+      plan.rows[row] = {slot / job.ids.top_k, weight};
     }
     if (slot < plan.slots) plan.row_of_slot[slot] = row;
     __syncwarp();

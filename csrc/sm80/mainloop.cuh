@@ -17,6 +17,8 @@ struct Shape {
   static constexpr int kResultRows = 4 * kM * kResultStride <= kSharedBytes ? kM : kM / 2;
   static_assert(4 * kResultRows * kResultStride <= kSharedBytes && kResultRows % kWarpM == 0);
   static constexpr int kBlocksAtOnce = kWarpM * kWarpN * kThreads > 64 * 64 * 128 ? 1 : 2;  // by their registers
+  // Rows that a thread finishes at once. With other blocks beside it, their products hide the wait.
+  static constexpr int kEpilogueBatch = kBlocksAtOnce == 1 ? 4 : 1;
   static_assert(kWarpM % 16 == 0 && kWarpN % 16 == 0 && kK % 32 == 0);
 
   __device__ static int warp_row() { return threadIdx.x / 32 / kWarpsAcross * kWarpM; }
@@ -27,12 +29,11 @@ struct Shape {
 using ThinShape = Shape<kTileRows, 32, 64, 4, 1, 3>;
 constexpr int kMostThinColumns = 2 * ThinShape::kN;
 
-// For experts with many rows: the largest tile of which a multiprocessor holds eight warps. Where both operands have a
-// place in registers for each row, a step of 64 columns would not leave enough of them.
-template <bool kBothKMajor, class Body>
+// For experts with many rows: the largest tile of which a multiprocessor holds eight warps.
+template <class Body>
 auto with_large_shape(Launcher& launcher, Body body) {
-  using Wide = Shape<kTileRows, 256, kBothKMajor ? 32 : 64, 2, 4, kBothKMajor ? 6 : 3>;  // sm_80, sm_90 and sm_100
-  using Small = Shape<kTileRows, 128, 32, 2, 2, 3>;                                      // sm_86, sm_89 and sm_120
+  using Wide = Shape<kTileRows, 256, 64, 2, 4, 3>;   // sm_80, sm_90 and sm_100
+  using Small = Shape<kTileRows, 128, 32, 2, 2, 3>;  // sm_86, sm_89 and sm_120
   const bool fits = launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) >= Wide::kSharedBytes;
   return fits ? body(Wide{}) : body(Small{});
 }
@@ -70,13 +71,26 @@ __device__ inline void load_matrices(uint32_t (&fragment)[4], uint32_t row) {
   }
 }
 
-// This lane names the matrix at `outer` (a row of A or a column of B) and `depth`.
+// Reads squares of 16 from a tile of kOuter (rows of A or columns of B) by kDepth. Along a line the swizzle makes a
+// lane's offsets differ by an XOR, and across lines by a constant, so few of them need a register.
 template <bool kKMajor, int kOuter, int kDepth>
-__device__ inline void load_matrices(uint32_t (&fragment)[4], uint32_t tile, int outer, int depth) {
-  load_matrices<!kKMajor>(fragment,
-                          tile + (kKMajor ? swizzled<kDepth / kVector>(outer + threadIdx.x % 8, depth / kVector)
-                                          : swizzled<kOuter / kVector>(depth + threadIdx.x % 8, outer / kVector)));
-}
+class SquareReader {
+  static constexpr int kLineVectors = (kKMajor ? kDepth : kOuter) / kVector;
+
+ public:
+  // In the first square this lane names the matrix at `outer` and `depth`.
+  __device__ SquareReader(int outer, int depth)
+      : first_(opaque(swizzled<kLineVectors>((kKMajor ? outer : depth) + threadIdx.x % 8,
+                                             (kKMajor ? depth : outer) / kVector))) {}
+
+  __device__ void read(uint32_t (&fragment)[4], uint32_t tile, int outer, int slice) const {
+    const int along = kKMajor ? slice : outer, across = kKMajor ? outer : slice;
+    load_matrices<!kKMajor>(fragment, tile + (first_ ^ 32 * along) + across * 16 * 16 * kLineVectors);
+  }
+
+ private:
+  uint32_t first_;
+};
 
 #define MOECORE_MMA(type)                                                    \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
@@ -95,30 +109,19 @@ __device__ inline void mma(float* sum, const uint32_t (&a)[4], uint32_t b_low, u
 
 #undef MOECORE_MMA
 
-// A warp's operands for 16 of the summed columns.
-template <class S, bool kAKMajor, bool kBKMajor>
-struct Fragments {
-  uint32_t a[S::kWarpM / 16][4], b[S::kWarpN / 16][4];
-
-  __device__ void load(uint32_t stage, int depth) {
-    const int odd = threadIdx.x & 8, late = (threadIdx.x & 16) / 2;
-#pragma unroll
-    for (int i = 0; i < S::kWarpM / 16; ++i) {
-      load_matrices<kAKMajor, S::kM, S::kK>(a[i], stage, S::warp_row() + 16 * i + odd, depth + late);
-    }
-#pragma unroll
-    for (int i = 0; i < S::kWarpN / 16; ++i) {
-      load_matrices<kBKMajor, S::kN, S::kK>(b[i], stage + S::kABytes, S::warp_column() + 16 * i + late, depth + odd);
-    }
-  }
-};
-
 // Rows of the finished tile, as float32 in shared memory.
 template <class S>
 struct Result {
   const float* values;
 
-  __device__ Floats at(int row, int column) const { return load_floats(values + row * S::kResultStride + column); }
+  // The halves of a vector trade places in every other line, so that eight lanes' first halves cover all the banks.
+  __device__ static int place(int row, int column) { return row * S::kResultStride + (column ^ (column >> 3 & 4)); }
+
+  __device__ Floats at(int row, int column) const {
+    const float4 a = *reinterpret_cast<const float4*>(values + place(row, column)),
+                 b = *reinterpret_cast<const float4*>(values + place(row, column + 4));
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
 };
 
 // A step's copies are asked for in parts, between its products, so that the tensor cores do not wait for them.
@@ -149,32 +152,39 @@ class Product {
   __device__ __forceinline__ void accumulate(int steps, Request request) {
     constexpr int kSlices = S::kK / 16;
     const uint32_t ring = shared_address(shared_);
-    Fragments<S, kAKMajor, kBKMajor> fragments[2];
+    const int odd = threadIdx.x & 8, late = (threadIdx.x & 16) / 2;
+    const SquareReader<kAKMajor, S::kM, S::kK> of_a(S::warp_row() + odd, late);
+    const SquareReader<kBKMajor, S::kN, S::kK> of_b(S::warp_column() + late, odd);
+    uint32_t a[2][S::kWarpM / 16][4], b[2][S::kWarpN / 16][4];  // for even and odd slices of 16 summed columns
+    const auto read = [&](uint32_t stage, int slice) {
+#pragma unroll
+      for (int i = 0; i < S::kWarpM / 16; ++i) of_a.read(a[slice % 2][i], stage, i, slice);
+#pragma unroll
+      for (int i = 0; i < S::kWarpN / 16; ++i) of_b.read(b[slice % 2][i], stage + S::kABytes, i, slice);
+    };
     int reading = 0, writing = S::kStages - 1;
 
-    wait_for_copies<S::kStages - 2>();
-    __syncthreads();
-    fragments[0].load(ring, 0);
+    wait_for_step();
+    read(ring, 0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         if (slice == kSlices - 1) {
           commit_copies();
-          wait_for_copies<S::kStages - 2>();
-          __syncthreads();
+          wait_for_step();
           writing = reading;
           reading = reading + 1 == S::kStages ? 0 : reading + 1;
         }
-        fragments[(slice + 1) % 2].load(ring + reading * S::kStageBytes, (slice + 1) % kSlices * 16);
+        read(ring + reading * S::kStageBytes, (slice + 1) % kSlices);
         if (slice < kSlices - 1)
           request(ring + writing * S::kStageBytes, step + S::kStages - 1, Part{slice, kSlices - 1});
-        const auto& now = fragments[slice % 2];
 #pragma unroll
         for (int m = 0; m < S::kWarpM / 16; ++m) {
 #pragma unroll
           for (int n = 0; n < S::kWarpN / 8; ++n) {
-            mma<T>(sums_[m][n], now.a[m], now.b[n / 2][n % 2 * 2], now.b[n / 2][n % 2 * 2 + 1]);
+            const uint32_t* pair = b[slice % 2][n / 2] + n % 2 * 2;
+            mma<T>(sums_[m][n], a[slice % 2][m], pair[0], pair[1]);
           }
         }
       }
@@ -187,8 +197,7 @@ class Product {
   template <class Take>
   __device__ __forceinline__ void finish(Take take) const {
     float* result = reinterpret_cast<float*>(shared_);
-    float* corner = result + (S::warp_row() % S::kResultRows + lane_index() / 4) * S::kResultStride + S::warp_column() +
-                    lane_index() % 4 * 2;
+    const int row = S::warp_row() % S::kResultRows + lane_index() / 4, column = S::warp_column() + lane_index() % 4 * 2;
 #pragma unroll 1
     for (int top = 0; top < S::kM; top += S::kResultRows) {
       if (top > 0) __syncthreads();
@@ -198,7 +207,8 @@ class Product {
 #pragma unroll
           for (int n = 0; n < S::kWarpN / 8; ++n) {
             const float* pair = sums_[m / 2][n] + m % 2 * 2;
-            *reinterpret_cast<float2*>(corner + 8 * m * S::kResultStride + 8 * n) = {pair[0], pair[1]};
+            float* corner = result + Result<S>::place(row, column + n / 4 * 32);
+            *reinterpret_cast<float2*>(corner + 8 * m * S::kResultStride + n % 4 * 8) = {pair[0], pair[1]};
           }
         }
       }
@@ -208,6 +218,11 @@ class Product {
   }
 
  private:
+  __device__ static void wait_for_step() {
+    wait_for_copies<S::kStages - 2>();
+    __syncthreads();
+  }
+
   unsigned char* const shared_;
   float sums_[S::kWarpM / 16][S::kWarpN / 8][4] = {};
 };

@@ -64,10 +64,10 @@ __device__ inline KMajorOperand<S, kRows> rows_operand(const Element* data, int6
 }
 
 // A matrix whose rows are the summed columns.
-template <class S, bool kStreams>
+template <class S, bool kStreams, int kWidth = S::kN>
 class NMajorOperand {
  public:
-  using Copy = TileCopy<S::kThreads, S::kK, S::kN>;
+  using Copy = TileCopy<S::kThreads, S::kK, kWidth>;
 
   // `top` is this thread's column of the first row. With no rows, that column does not exist.
   __device__ NMajorOperand(const Element* top, int64_t stride, int rows)

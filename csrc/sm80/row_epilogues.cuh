@@ -24,7 +24,18 @@ struct RowEpilogue {
     }
   }
 
-  __device__ __forceinline__ void activate() const { problem.activation.gated ? activate_gated() : activate_ungated(); }
+  template <bool kBackward>
+  __device__ __forceinline__ void run_in_pass() const {
+    if (problem.epilogue == Epilogue::kStore) return store_product();
+    kBackward ? activate_vjp() : activate();
+  }
+
+  __device__ __forceinline__ void activate() const {
+    if constexpr (S::kEpilogueBatch > 1) {
+      if (is_swiglu()) return activate_gated<true>();
+    }
+    problem.activation.gated ? activate_gated<false>() : activate_ungated();
+  }
 
   // Before the product, so that the activation's gradient does not wait for memory.
   __device__ void prefetch() const {
@@ -44,6 +55,8 @@ struct RowEpilogue {
     const int column = column_tile * S::kN + Share::column();
     if (column >= problem.n) return;
     const Floats bias = bias_at(column);
+    const bool has_options = problem.adds || problem.weighted_out || problem.out_shares_exponents;
+    if (S::kEpilogueBatch > 1 && !has_options) return store_plainly(column, bias);
 #pragma unroll 2
     for (int row = Share::row(0); row < tile.rows; row += Share::kRowsPerPass) {
       const int64_t place = int64_t(tile.first_row + row) * problem.n + column;
@@ -56,6 +69,20 @@ struct RowEpilogue {
         Floats weighted{};
         add_scaled(weighted, values, problem.plan.rows[tile.first_row + row].weight);
         store_vector(problem.weighted_out + place, pack<T>(weighted));
+      }
+    }
+  }
+
+  __device__ void store_plainly(int column, const Floats& bias) const {
+    using Share = TileCopy<S::kThreads, S::kThreads, S::kN>;
+#pragma unroll 1
+    for (int first = Share::row(0); first < tile.rows; first += S::kEpilogueBatch * Share::kRowsPerPass) {
+#pragma unroll
+      for (int i = 0; i < S::kEpilogueBatch; ++i) {
+        const int row = first + i * Share::kRowsPerPass;
+        Floats values = bias;
+        add_scaled(values, result.at(row, Share::column()), problem.scale);
+        if (row < tile.rows) store(row, column, values);
       }
     }
   }
@@ -76,14 +103,16 @@ struct RowEpilogue {
     }
   }
 
+  template <bool kIsSwiglu>
   __device__ void activate_gated() const {
+    constexpr int kBatch = kIsSwiglu ? S::kEpilogueBatch : 1;
+    const Activation activation = kIsSwiglu ? swiglu() : problem.activation;
     using Share = TileCopy<S::kThreads, S::kThreads, S::kN / 2>;
-    const Activation& activation = problem.activation;
     const int column = column_tile * (S::kN / 2) + Share::column();
     if (column >= problem.n) return;
     const GateAndUpColumns in_tile(activation, Share::column(), S::kN / 2), in_z(activation, column, problem.n);
     const Floats first_bias = bias_at(in_z.first), second_bias = bias_at(in_z.second);
-#pragma unroll 1
+#pragma unroll kBatch
     for (int row = Share::row(0); row < tile.rows; row += Share::kRowsPerPass) {
       const Floats first = preactivation(row, in_tile.first, in_z.first, first_bias);
       const Floats second = preactivation(row, in_tile.second, in_z.second, second_bias);
@@ -94,35 +123,58 @@ struct RowEpilogue {
           const Floats& pairs = i < kVector / 2 ? first : second;
           const float gate = activation.interleaved ? pairs[2 * i % kVector] : first[i];
           const float up = activation.interleaved ? pairs[2 * i % kVector + 1] : second[i];
-          values[i] = function(clamp_gate(activation, gate)).value * clamp_up(activation, up);
+          values[i] = kIsSwiglu ? function(gate).value * up
+                                : function(clamp_gate(activation, gate)).value * clamp_up(activation, up);
         }
       });
       store(row, column, values);
     }
   }
 
-  __device__ void activate_vjp() const {
+  // kAhead passes' rows of z are on their way while one is worked on.
+  template <int kAhead>
+  __device__ void activate_vjp(const Activation& activation) const {
     using Share = TileCopy<S::kThreads, S::kThreads, S::kN>;
     const int column = column_tile * S::kN + Share::column();
     const auto exists = [&](int pass) { return Share::row(pass) < tile.rows && column < problem.n; };
-    Preactivation next{};
-    if (exists(0)) next.load(problem, problem.activation, tile.first_row + Share::row(0), column);
+    Preactivation z[kAhead] = {};
+    float weights[kAhead] = {};
+    const auto request = [&](int i, int pass) {
+      if (!exists(pass)) return;
+      z[i].load(problem, activation, tile.first_row + Share::row(pass), column);
+      weights[i] = problem.plan.rows[tile.first_row + Share::row(pass)].weight;
+    };
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) request(i, i);
 #pragma unroll 1
-    for (int pass = 0; pass * Share::kRowsPerPass < tile.rows; ++pass) {
-      const int row = tile.first_row + Share::row(pass);
-      const Preactivation z = next;
-      if (exists(pass + 1)) next.load(problem, problem.activation, row + Share::kRowsPerPass, column);
-      float dot = 0.0f;
-      if (exists(pass)) {
-        const Floats gradient = result.at(Share::row(pass), Share::column());
-        const ActivationVjp vjp = activation_vjp<T>(problem.activation, problem.plan.rows[row].weight, gradient, z);
-        vjp.store(problem, problem.activation, row, column);
-        dot = vjp.dot;
+    for (int first = 0; first * Share::kRowsPerPass < tile.rows; first += kAhead) {
+      float dots[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const Floats gradient = result.at(Share::row(first + i), Share::column());
+        const ActivationVjp vjp = activation_vjp<T>(activation, weights[i], gradient, z[i]);
+        request(i, first + i + kAhead);
+        if (exists(first + i)) vjp.store(problem, activation, tile.first_row + Share::row(first + i), column);
+        dots[i] = exists(first + i) ? vjp.dot : 0.0f;
       }
-      dot = sum_over_lanes<Share::kVectors>(dot);
-      if (exists(pass) && Share::column() == 0) problem.dots[int64_t(column_tile) * problem.plan.most_rows + row] = dot;
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const float dot = sum_over_lanes<Share::kVectors>(dots[i]);
+        if (!exists(first + i) || Share::column() > 0) continue;
+        problem.dots[int64_t(column_tile) * problem.plan.most_rows + tile.first_row + Share::row(first + i)] = dot;
+      }
     }
   }
+
+  __device__ __forceinline__ void activate_vjp() const {
+    if constexpr (S::kEpilogueBatch > 1) {
+      if (is_swiglu()) return activate_vjp<S::kEpilogueBatch>(swiglu());
+    }
+    activate_vjp<1>(problem.activation);
+  }
+
+  __device__ bool is_swiglu() const { return problem.activation.kind() == ActivationKind::kSwiglu; }
+  __device__ Activation swiglu() const { return problem.activation.template of_kind<ActivationKind::kSwiglu>(); }
 
   __device__ Floats bias_at(int column) const {
     if (!problem.bias) return {};

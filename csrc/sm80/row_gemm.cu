@@ -5,9 +5,8 @@ namespace moecore::sm80 {
 
 int run(Launcher& launcher, const RowGemm& problem) {
   return with_layout(problem, [&](auto k_major) {
-    constexpr bool kKMajor = decltype(k_major)::value;
-    return with_large_shape<kKMajor>(launcher, [&](auto shape) {
-      return launch_row_gemm<decltype(shape), kKMajor>(launcher, "an sm80 product", problem);
+    return with_large_shape(launcher, [&](auto shape) {
+      return launch_row_gemm<decltype(shape), decltype(k_major)::value>(launcher, "an sm80 product", problem);
     });
   });
 }

@@ -20,7 +20,7 @@ class SummedOperand {
     find_rows();
   }
 
-  __device__ __forceinline__ void request_next(uint32_t tile, Part part) {
+  __device__ __forceinline__ void request(uint32_t tile, int /* the next step */, Part part) {
 #pragma unroll
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
       if (!part.has(pass)) continue;
@@ -51,7 +51,20 @@ class SummedOperand {
   int row_, end_, rows_[Copy::kPasses];
 };
 
-template <class T, class S>
+template <class S, int kWidth, bool kMayGather>
+__device__ inline auto summed_operand(const Summed& source, const Plan& plan, const Share& share, int tile) {
+  if constexpr (kMayGather) {
+    return SummedOperand<S, kWidth>(source, plan, share, tile);
+  } else {
+    using Operand = NMajorOperand<S, false, kWidth>;
+    const int column = tile * kWidth + Operand::Copy::column();
+    return Operand(source.data + share.first_row * source.stride + column, source.stride,
+                   column < source.width ? share.rows : 0);
+  }
+}
+
+// At most one operand has a row for each token, and registers are short for the other to allow for it too.
+template <class T, class S, bool kRightGathers>
 __global__ void __launch_bounds__(S::kThreads, S::kBlocksAtOnce)
     weight_gemm_kernel(const __grid_constant__ WeightGemm problem) {
   extern __shared__ __align__(128) unsigned char shared[];
@@ -61,11 +74,11 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksAtOnce)
   wait_for_previous_kernel();
   const Share share = problem.plan.share_at(blockIdx.x / (tiles_down * tiles_across), problem.shares);
   const int steps = ceil_div(share.rows, S::kK);
-  SummedOperand<S, S::kM> left(problem.left, problem.plan, share, place.down);
-  SummedOperand<S, S::kN> right(problem.right, problem.plan, share, place.across);
-  const auto request = [&](uint32_t stage, int, Part part) {
-    left.request_next(stage, part);
-    right.request_next(stage + S::kABytes, part);
+  auto left = summed_operand<S, S::kM, !kRightGathers>(problem.left, problem.plan, share, place.down);
+  auto right = summed_operand<S, S::kN, kRightGathers>(problem.right, problem.plan, share, place.across);
+  const auto request = [&](uint32_t stage, int step, Part part) {
+    left.request(stage, step, part);
+    right.request(stage + S::kABytes, step, part);
   };
   Product<T, S> product(shared);
   product.request_first_steps(steps, request);
@@ -75,32 +88,40 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksAtOnce)
     const Gradient out = problem.out.of(share.index);
     const int first_row = place.down * S::kM + top, column = place.across * S::kN + Copy::column();
     if (column >= n) return;
-    for (int row = Copy::row(0); row < min(S::kResultRows, m - first_row); row += Copy::kRowsPerPass) {
-      store_sums<T>(out, problem.out.index_of(share.index), (first_row + row) * out.stride + column,
-                    result.at(row, Copy::column()));
-    }
+    const auto store = [&](const Gradient& to) {
+#pragma unroll S::kEpilogueBatch
+      for (int row = Copy::row(0); row < min(S::kResultRows, m - first_row); row += Copy::kRowsPerPass) {
+        store_sums<T>(to, problem.out.index_of(share.index), (first_row + row) * to.stride + column,
+                      result.at(row, Copy::column()));
+      }
+    };
+    out.is_float32 || out.adds ? store(out) : store({out.data, out.expert_stride, out.stride});
   });
 }
 
-template <class S>
+template <class S, bool kTransposed>
 void launch_weight_gemm(Launcher& launcher, WeightGemm problem) {
-  if (problem.transposed) std::swap(problem.left, problem.right);
+  if (kTransposed) std::swap(problem.left, problem.right);
   const int64_t tiles = int64_t(problem.plan.experts) * problem.shares * ceil_div(problem.left.width, S::kM) *
                         ceil_div(problem.right.width, S::kN);
   launcher.with_element_type([&](auto type) {
-    launcher.launch<weight_gemm_kernel<decltype(type), S>>("an sm80 weight gradient",
-                                                           {tiles, S::kThreads, S::kSharedBytes}, problem);
+    launcher.launch<weight_gemm_kernel<decltype(type), S, kTransposed>>("an sm80 weight gradient",
+                                                                        {tiles, S::kThreads, S::kSharedBytes}, problem);
   });
 }
 
 void run(Launcher& launcher, const WeightGemm& problem, const Combine& beside) {
   moecore::run(launcher, beside);
-  with_large_shape<false>(launcher, [&](auto shape) { launch_weight_gemm<decltype(shape)>(launcher, problem); });
+  with_large_shape(launcher, [&](auto shape) {
+    using S = decltype(shape);
+    problem.transposed ? launch_weight_gemm<S, true>(launcher, problem)
+                       : launch_weight_gemm<S, false>(launcher, problem);
+  });
 }
 
 void run_thin(Launcher& launcher, const WeightGemm& problem) {
-  if (problem.right.width > kMostThinColumns) return run(launcher, problem, {});
-  launch_weight_gemm<ThinShape>(launcher, problem);
+  if (problem.right.width > kMostThinColumns || problem.transposed) return run(launcher, problem, {});
+  launch_weight_gemm<ThinShape, false>(launcher, problem);
 }
 
 }  // namespace moecore::sm80

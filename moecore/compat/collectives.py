@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moecore.torch_private import with_own_gradient
+
 Step = Callable[[Tensor], Tensor]
 
 
@@ -62,7 +64,7 @@ class _Paired(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, forward: Step, backward: Step) -> Tensor:
         ctx.step = backward
-        return forward(input)
+        return with_own_gradient(forward(input))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

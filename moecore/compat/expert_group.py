@@ -72,8 +72,8 @@ class ExpertGroup:
             expert_ids = expert_ids * self.sharing + self.group.rank() % self.sharing
             local = functools.partial(experts, whole=functools.cache(functools.partial(self.gather, experts)))
 
-        def compute(x: Tensor, expert_ids: Tensor, weights: Tensor, _max_filled: int) -> Tensor:
-            return local(x, expert_ids, weights)
+        def compute(x: Tensor, expert_ids: Tensor, weights: Tensor, max_filled: int, first_expert: int) -> Tensor:
+            return local(x, expert_ids - first_expert, weights, max_filled=max_filled)
 
         trains = any(parameter.requires_grad for parameter in experts.parameters())
         dispatcher = self._by_nodes if two_levels else self._dispatcher

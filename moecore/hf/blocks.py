@@ -73,8 +73,7 @@ class Deferred(NamedTuple):
         operands = {"x": x, "logits": self.logits.float()}
         if bias is not None:
             operands["selection_bias"] = bias.to(x.device)
-        routed = cuda.routed_experts(operands, settings, first, second, activation, interleaved, fp8)
-        return None if routed is None else routed.y
+        return cuda.routed_experts(operands, settings, first, second, activation, interleaved, fp8)[0]
 
 
 class _Block:

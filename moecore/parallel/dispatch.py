@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,12 +16,13 @@ from torch import Tensor
 
 from moecore.parallel.agreement import Identity, compare
 from moecore.parallel.constants import constant
-from moecore.parallel.exchange import as_message, combine, dispatch
-from moecore.parallel.transports import Note, Transport
+from moecore.parallel.exchange import combine, dispatch
+from moecore.parallel.transports import Note, Route, Transport
 from moecore.parallel.transports.kernels import DTYPES
 from moecore.precision import accumulation_dtype
 
-Experts = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # tokens, local ids, weights, max_filled -> the weighted sum
+# tokens, ids, weights, max_filled, first_expert -> the weighted sum
+Experts = Callable[[Tensor, Tensor, Tensor, int, int], Tensor]
 
 
 class _Call(NamedTuple):
@@ -54,7 +55,7 @@ class Dispatcher:
     ) -> None:
         self.transport, self.blocks, self.block_size, self.onward = transport, tuple(blocks), block_size, onward
         self._first_expert = self.blocks[transport.group.rank()] * block_size
-        self._ranks_per_block = self.blocks.count(0)
+        self._ranks_per_block, self._num_experts = self.blocks.count(0), (max(self.blocks) + 1) * block_size
 
     def __deepcopy__(self, memo: object) -> Dispatcher:
         return self  # A process group cannot be copied.
@@ -66,6 +67,7 @@ class Dispatcher:
         expert_ids: Tensor,
         weights: Tensor,
         _max_filled: int = 0,  # As `Experts`, which the second of two levels is to the first.
+        first_expert: int = 0,
         *,
         layer: Identity,
         trains: bool,
@@ -77,6 +79,8 @@ class Dispatcher:
             raise TypeError(f"x must be bfloat16, float16, float32 or float64, but is {x.dtype}")
         if self.onward is not None:
             experts = partial(self.onward, experts, layer=layer, trains=trains)
+        if first_expert:
+            expert_ids = expert_ids - first_expert
         top_k, enabled = expert_ids.shape[1], torch.is_grad_enabled()
         needs = [int(enabled and wanted) for wanted in (x.requires_grad, weights.requires_grad, trains, True)]
         note = (*needs, top_k, DTYPES.index(x.dtype), *layer.note())
@@ -84,25 +88,21 @@ class Dispatcher:
         blocks_W11 = constant(self.blocks, x.device).view(-1, 1, 1)
         loads_WT = (expert_ids // self.block_size == blocks_W11).sum(2)  # An empty slot's id is in no rank's block.
         planned = self.transport.plan(loads_WT, top_k * self._ranks_per_block, chunks, note)
-        # The ids stay exact in this type. They count from 1, so that a row of zeros has only empty slots.
-        slots = torch.cat((expert_ids + 1, weights.to(accumulation_dtype(x.dtype))), dim=1)
-        # From the host's wait until the experts start, the device idles. One message makes that short.
-        message = as_message(x, slots) if self.transport.waits_for_host else None
+        # The ids count from 1, so that a row of zeros has only empty slots.
+        numbers = expert_ids.clamp(-1, self._num_experts).add_(1).int()
+        weights = weights.to(accumulation_dtype(x.dtype))
         routes, notes = planned()
         if any(theirs != note for theirs in notes):
-            x, slots = _with_gradients_for(self._agreed(notes, layer), x, slots)
+            x, weights = _with_gradients_for(self._agreed(notes, layer), x, weights)
 
-        sizes, overlaps = [route.num_tokens for route in routes], len(routes) > 1 or meanwhile is not None
-        parts = zip(routes, _split(x, sizes), _split(slots, sizes), _split(message, sizes), strict=True)
-        arrivals = [dispatch(*part, overlaps) for part in parts]
-        del message, parts
+        overlaps = len(routes) > 1 or meanwhile is not None
+        arrivals = [dispatch(route, parts, overlaps) for route, parts in _by_route(routes, x, weights, numbers)]
         if meanwhile is not None:
             meanwhile()
         answers = []
         for route in routes:
-            their_x, their_slots = arrivals.pop(0)()
-            ids, their_weights = their_slots.split_with_sizes((top_k, top_k), 1)
-            y = experts(their_x, ids.int().sub_(self._first_expert + 1), their_weights.contiguous(), route.load)
+            their_x, their_weights, their_numbers = arrivals.pop(0)()
+            y = experts(their_x, their_numbers, their_weights, route.load, self._first_expert + 1)
             answers.append(combine(route, y, overlaps))
         return answers[0]()[0] if len(answers) == 1 else torch.cat([answer()[0] for answer in answers])
 
@@ -115,14 +115,17 @@ class Dispatcher:
         return calls
 
 
-def _with_gradients_for(calls: Sequence[_Call], x: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+def _with_gradients_for(calls: Sequence[_Call], x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """A rank must return the gradients that others wait for, even if it wants none of its own."""
     if not x.requires_grad and any(call.x_needs_gradient for call in calls):
         x = x.detach().requires_grad_()
-    if not slots.requires_grad and any(call.weights_need_gradient for call in calls):
-        slots.requires_grad_()
-    return x, slots
+    if not weights.requires_grad and any(call.weights_need_gradient for call in calls):
+        weights = weights.detach().requires_grad_()
+    return x, weights
 
 
-def _split(rows: Tensor | None, sizes: list[int]) -> Sequence[Any]:
-    return [rows] * len(sizes) if rows is None or len(sizes) == 1 else rows.split(sizes)  # Its gradient is a copy.
+def _by_route(routes: Sequence[Route], *parts: Tensor) -> list[tuple[Route, Sequence[Tensor]]]:
+    if len(routes) == 1:  # A split's gradient is a copy.
+        return [(routes[0], parts)]
+    sizes = [route.num_tokens for route in routes]
+    return list(zip(routes, zip(*(part.split(sizes) for part in parts), strict=True), strict=True))

@@ -71,15 +71,14 @@ class Sharding:
         given = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
         stored = self._local({name: value for name, value in given.items() if value is not None}, x.dtype)
         own: dict[str, Any] = {}
+        options |= {"activation": activation, "backend": backend}
         adapters = [name for name in ("lora_in", "lora_out") if options.get(name) is not None]
         options |= {name: self._own_factors(name, options[name], w_in.shape[1] != w_out.shape[2]) for name in adapters}
 
-        def compute(x: Tensor, expert_ids: Tensor, weights: Tensor, filled: int = 0) -> Tensor:
+        def compute(x: Tensor, expert_ids: Tensor, weights: Tensor, filled: int = 0, first: int = 0) -> Tensor:
             if not own:  # Put off until the first chunk, when the ranks are known to agree on the dtype.
                 own.update({name: self._for_own_width(name, part, w_in, w_out) for name, part in stored.items()})
-            return experts(
-                x, expert_ids, weights, **own, activation=activation, backend=backend, max_filled=filled, **options
-            )
+            return experts(x, expert_ids, weights, **own, max_filled=filled, first_expert=first, **options)
 
         if self.dispatcher is None:
             if meanwhile is not None:

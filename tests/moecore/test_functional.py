@@ -107,6 +107,15 @@ def test_empty_slots_and_idle_experts_ignore_nan():
     assert not any(result[1].any() for result in poisoned)
 
 
+def test_the_matrices_may_start_at_any_expert():
+    inputs = draw(tokens=20)
+    later = inputs | {"expert_ids": inputs["expert_ids"] + 5}
+    found = output_and_gradients(moecore.experts, later, first_expert=5)
+    torch.testing.assert_close(found, output_and_gradients(moecore.experts, inputs), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"first_expert .* not -1"):
+        moecore.experts(**inputs, first_expert=-1)
+
+
 def test_no_tokens_give_zero_gradients():
     y, *gradients = output_and_gradients(moecore.experts, draw(tokens=0))
     assert y.shape == (0, 4)

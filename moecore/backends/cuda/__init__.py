@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +10,15 @@ from torch import Tensor
 from moecore.activations import Activation, RowFunction, check_activated
 from moecore.backends.cuda import ops
 from moecore.backends.cuda.library import backend_info, why_no_library
-from moecore.backends.cuda.shapes import RouterSettings, Settings
+from moecore.backends.cuda.replay import Replay
+from moecore.backends.cuda.shapes import Choices, RouterSettings, Settings, choices_of
 from moecore.torch_private import constant_when_compiled
 from moecore.weights import Projection, QuantizedWeights
 from moecore.weights.quantized import layout_of
 
 __all__ = [
-    "Routed",
+    "Choices",
+    "Replay",
     "RouterSettings",
     "backend_info",
     "experts",
@@ -75,17 +76,20 @@ def experts(
     interleaved: bool,
     fp8_activations: bool,
     max_filled: int,
+    first_expert: int,
 ) -> Tensor:
     """``moecore.experts`` on validated arguments that `why_not` accepts."""
     operands = {"x": x, "expert_ids": expert_ids, "weights": weights}
     if isinstance(activation, Activation):
-        settings = _add_projections(operands, first, second, activation, interleaved, fp8_activations, max_filled)
+        settings = _add_projections(
+            operands, first, second, activation, interleaved, fp8_activations, max_filled, first_expert
+        )
         return ops.run(operands, settings, _NO_ROUTER)["y"]
 
     # Any other activation runs between two passes. It sees rows in expert order, with the empty slots' zeros last.
     operands["weights"] = weights.detach()
     of_first = _add_projection(operands, first, "_in")
-    halfway = ops.run(operands, Settings(*_IDENTITY, False, *of_first, "", 1.0, max_filled), _NO_ROUTER)
+    halfway = ops.run(operands, Settings(*_IDENTITY, False, *of_first, "", 1.0, max_filled, first_expert), _NO_ROUTER)
     activated = activation(halfway["z"])
     check_activated(activated, halfway["z"], second.matrix.shape)
     operands = {"z": activated.to(x.dtype), "plan": halfway["plan"], "weights": weights}
@@ -103,20 +107,15 @@ def experts_again(
     interleaved: bool,
     fp8_activations: bool,
     max_filled: int,
+    first_expert: int,
 ) -> Tensor | None:
     """`experts` on unchecked arguments with no adapters, if an earlier call's checks hold for them. Otherwise None."""
     operands = {"x": x, "expert_ids": expert_ids, "weights": weights}
-    settings = _add_projections(operands, first, second, activation, interleaved, fp8_activations, max_filled)
+    settings = _add_projections(
+        operands, first, second, activation, interleaved, fp8_activations, max_filled, first_expert
+    )
     results = ops.run_again(operands, settings, _NO_ROUTER)
     return None if results is None else results["y"]
-
-
-class Routed(NamedTuple):
-    y: Any  # or from `route`, the experts' ids and their weights, each [T, K]
-    logits: Tensor  # [T, E], float32
-    chosen_ids: Tensor  # [T, K], int32, the best first, before any slot was dropped; -1 for padding
-    counts: Tensor | None  # [2E + 1]: each expert's chosen slots, each one's served slots, and the tokens
-    loss: Tensor | None  # the balance and z losses, each times its coefficient
 
 
 def takes_router(num_experts: int, top_k: int, groups: int, shared_experts: int) -> bool:
@@ -132,33 +131,27 @@ def routed_experts(
     activation: Activation,
     interleaved: bool = False,
     fp8_activations: bool = False,
-    again: bool = False,
-) -> Routed | None:
+    replay: Replay | None = None,
+) -> tuple[Tensor, Choices]:
     """The router, the experts and the shared experts in one pass, where `why_not` and `takes_router` accept them.
 
     ``operands`` holds ``x`` and then ``router_weight`` of x's type, or float32 ``logits``. It may hold ``router_bias``,
     a float32 ``selection_bias`` and a boolean ``mask``. Beside contiguous plain matrices with no bias or adapter it may
     hold n shared experts: ``shared_in`` [n * N, H], one expert after another, and ``shared_out`` [H, n * I].
-
-    With ``again`` the arguments are unchecked, and it returns None unless an earlier call's checks hold for them.
     """
     settings = _add_projections(operands, first, second, activation, interleaved, fp8_activations)
-    if (results := (ops.run_again if again else ops.run)(operands, settings, router)) is None:
-        return None
-    return _routed(results["y"], operands, results)
+    results = ops.run(operands, settings, router)
+    if replay is not None:
+        replay.learn(operands, settings, router)
+    return results["y"], choices_of({**operands, **results})
 
 
-def route(operands: dict[str, Tensor], router: RouterSettings) -> Routed:
-    """The router of `routed_experts` alone, for experts that need a call of their own."""
+def route(operands: dict[str, Tensor], router: RouterSettings) -> tuple[Tensor, Tensor, Choices]:
+    """The ids and weights from the router of `routed_experts` alone, for experts that need a call of their own."""
     if "logits" in operands:  # Then x only gives the device and the type, and no kernel would write its gradient.
         operands = {**operands, "x": operands["x"].detach()}
     results = ops.run(operands, Settings(*_IDENTITY, False, "", 1.0, "", 1.0), router)
-    return _routed((results["expert_ids"], results["weights"]), operands, results)
-
-
-def _routed(y: Any, operands: dict[str, Tensor], results: dict[str, Tensor]) -> Routed:
-    logits = operands["logits"] if "logits" in operands else results["logits"]
-    return Routed(y, logits, results["chosen"], results.get("counts"), results.get("loss"))
+    return results["expert_ids"], results["weights"], choices_of({**operands, **results})
 
 
 def _add_projections(
@@ -169,6 +162,7 @@ def _add_projections(
     interleaved: bool,
     fp8_activations: bool,
     max_filled: int = 0,
+    first_expert: int = 0,
 ) -> Settings:
     return Settings(
         _FUNCTION_CODES[activation.function],
@@ -181,6 +175,7 @@ def _add_projections(
         *_add_projection(operands, first, "_in"),
         *_add_projection(operands, second, "_out"),
         max_filled,
+        first_expert,
     )
 
 

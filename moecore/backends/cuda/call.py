@@ -69,6 +69,9 @@ class Call:
         call.plan_size = tensors["plan"].numel() if "plan" in tensors else 0
         if "expert_ids" in tensors:
             call.ids_are_int64 = tensors["expert_ids"].dtype is torch.int64
+            call.ids_gap, call.weights_gap = (
+                tensors[name].stride(0) - self.sizes.top_k for name in ("expert_ids", "weights")
+            )
             call.weights_are_float32 = tensors["weights"].dtype is torch.float32
         for projection, side in (call.first, "_in"), (call.second, "_out"):
             if projection.runs:

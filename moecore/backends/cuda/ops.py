@@ -50,11 +50,14 @@ def run(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensor
 
 
 def run_again(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensors | None:
-    """`run` on unchecked operands, if it is eager inference like an earlier call. Otherwise None."""
+    """`run` on unchecked operands, if it is eager and like an earlier call. Otherwise None."""
     tensors = operands.values()
-    if needs_dispatcher(tensors) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+    if needs_dispatcher(tensors):
         return None
-    return passes.forward_again(operands, settings, router)
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if (known := passes.known_forward(operands, settings, router, trains)) is None:
+        return None
+    return run(operands, settings, router) if trains else passes.launch(known, operands)
 
 
 def _output_names(operands: Tensors, router: RouterSettings) -> list[str]:
@@ -62,11 +65,12 @@ def _output_names(operands: Tensors, router: RouterSettings) -> list[str]:
     if not router.top_k:
         return ["y"] if "w_out" in operands else ["z", "plan"]
     names = ["y"] if "w_out" in operands else ["expert_ids", "weights"]
-    names += ["chosen"] if "logits" in operands else ["logits", "chosen"]
     if router.counts:
         names.append("counts")
     if router.balance_loss or router.z_loss:
         names.append("loss")
+    if router.shows_choices:
+        names += ["chosen"] if "logits" in operands else ["logits", "chosen"]
     return names
 
 

@@ -12,22 +12,25 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from moecore.backends.cuda import shapes
 from moecore.backends.cuda.call import Call
 from moecore.backends.cuda.shapes import Blank, RouterSettings, Settings, Tensors
 from moecore.backends.cuda.strides import ALIGNMENT, fit
 
-_MOST_REMEMBERED = 1024
+MOST_REMEMBERED = 1024
+_KIND = operator.attrgetter("shape", "dtype", "device")
 
 
-class _Pass(NamedTuple):
+class Pass(NamedTuple):
     call: Call
     blanks: dict[str, Blank]
     zeroed: tuple[str, ...]
     casts: tuple[str, ...] = ()
 
 
-_passes: dict[tuple[Any, ...], _Pass] = {}
+_passes: dict[tuple[Any, ...], Pass] = {}
 
 
 def forward(operands: Tensors, settings: Settings, router: RouterSettings, keeps: bool) -> Tensors:
@@ -44,35 +47,33 @@ def backward(tensors: Tensors, wanted: list[str], settings: Settings, router: Ro
     return {name: found["to_" + name] for name in fresh}
 
 
-def forward_again(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensors | None:
-    """Inference on operands like some that it has run on as they were, which so need no checking. Otherwise None."""
-    known, addresses = _look_up(operands, (settings, router, False))
-    # Whether a cast is allowed depends on autocast.
-    return None if known is None or known.casts else _launch(known, operands, addresses)
+def known_forward(operands: Tensors, settings: Settings, router: RouterSettings, keeps: bool) -> Pass | None:
+    """The pass for operands like some that it has run on as they were, which so need no checking."""
+    known = _passes.get(_signature(operands, (settings, router, keeps)))
+    return None if known is None or known.casts else known  # Whether a cast is allowed depends on autocast.
 
 
-def _look_up(given: Tensors, options: tuple[Any, ...]) -> tuple[_Pass | None, list[int]]:
-    if (known := _passes.get(_signature(given, options))) is None:
-        return None, []
-    addresses = [tensor.data_ptr() for tensor in given.values()]
-    return None if functools.reduce(operator.or_, addresses) % ALIGNMENT else known, addresses
+def _run(describe: Callable[..., Pass], given: Tensors, *options: Any) -> Tensors:
+    known = _passes.get(_signature(given, options))
+    if known is not None and (made := launch(known, given)) is not None:
+        return made
+    given = fit(given)
+    if (known := _passes.get(signature := _signature(given, options))) is None:
+        known = describe(given, *options)
+        known.call.bind(given | shapes.allocate(known.blanks, shapes.like(given).new_empty(0, device="meta")))
+        if len(_passes) >= MOST_REMEMBERED:
+            _passes.clear()
+        _passes[signature] = known
+    return _launch(known, given, list(map(Tensor.data_ptr, given.values())))
 
 
-def _run(describe: Callable[..., _Pass], given: Tensors, *options: Any) -> Tensors:
-    known, addresses = _look_up(given, options)
-    if known is None:
-        given = fit(given)
-        signature, addresses = _signature(given, options), [tensor.data_ptr() for tensor in given.values()]
-        if (known := _passes.get(signature)) is None:
-            known = describe(given, *options)
-            known.call.bind(given | shapes.allocate(known.blanks, shapes.like(given).new_empty(0, device="meta")))
-            if len(_passes) >= _MOST_REMEMBERED:
-                _passes.clear()
-            _passes[signature] = known
-    return _launch(known, given, addresses)
+def launch(known: Pass, given: Tensors) -> Tensors | None:
+    """On tensors of the kinds that it was described for. None if one of them is not aligned."""
+    addresses = list(map(Tensor.data_ptr, given.values()))
+    return None if functools.reduce(operator.or_, addresses) % ALIGNMENT else _launch(known, given, addresses)
 
 
-def _launch(known: _Pass, given: Tensors, addresses: list[int]) -> Tensors:
+def _launch(known: Pass, given: Tensors, addresses: list[int]) -> Tensors:
     call, blanks, zeroed, casts = known
     made = shapes.allocate(blanks, shapes.like(given))
     for name in zeroed:
@@ -80,12 +81,13 @@ def _launch(known: _Pass, given: Tensors, addresses: list[int]) -> Tensors:
     for name in casts:
         cast, operand = made["cast_" + name], given[name]
         (cast.as_strided(operand.shape, call.factor_strides[name]) if name in shapes.FACTORS else cast).copy_(operand)
-    call.run(addresses + [tensor.data_ptr() for tensor in made.values()])
+    addresses += map(Tensor.data_ptr, made.values())
+    call.run(addresses)
     return made
 
 
 def _signature(tensors: Tensors, options: tuple[Any, ...]) -> tuple[Any, ...]:
-    return options, *tensors, *[(each.shape, each.stride(), each.dtype, each.device) for each in tensors.values()]
+    return options, *tensors, *map(_KIND, tensors.values()), *map(Tensor.stride, tensors.values())
 
 
 def _new_call(backward: bool, keeps: bool, tensors: Tensors, settings: Settings, router: RouterSettings) -> Call:
@@ -93,7 +95,7 @@ def _new_call(backward: bool, keeps: bool, tensors: Tensors, settings: Settings,
     return Call(backward, keeps, x.get_device(), x.dtype, shapes.sizes_of(tensors, settings, router), settings, router)
 
 
-def _describe_forward(operands: Tensors, settings: Settings, router: RouterSettings, keeps: bool) -> _Pass:
+def _describe_forward(operands: Tensors, settings: Settings, router: RouterSettings, keeps: bool) -> Pass:
     call = _new_call(False, keeps, operands, settings, router)
     blanks = shapes.results_of(operands, settings, router, keeps)
     casts = tuple(name for name in operands if "cast_" + name in blanks)
@@ -103,10 +105,10 @@ def _describe_forward(operands: Tensors, settings: Settings, router: RouterSetti
         if name in shapes.FACTORS and operands[name].numel() < math.prod(blanks["cast_" + name].shape)
     ]
     zeroed = ["cast_" + name for name in padded] + ["z"] * ("z" in blanks and "w_out" not in operands)
-    return _Pass(call, blanks, tuple(zeroed), casts)
+    return Pass(call, blanks, tuple(zeroed), casts)
 
 
-def _describe_backward(tensors: Tensors, settings: Settings, router: RouterSettings, wanted: tuple[str, ...]) -> _Pass:
+def _describe_backward(tensors: Tensors, settings: Settings, router: RouterSettings, wanted: tuple[str, ...]) -> Pass:
     call = _new_call(True, True, tensors, settings, router)
     zeroed = []
     if "w_out" in tensors and "w_in" not in tensors:
@@ -122,4 +124,4 @@ def _describe_backward(tensors: Tensors, settings: Settings, router: RouterSetti
                 tensors["shared" + side].shape, (tensors[routed] if routed in tensors else blanks[routed]).dtype
             )
             zeroed += [shared] * projection.d_adds
-    return _Pass(call, blanks, tuple(zeroed))
+    return Pass(call, blanks, tuple(zeroed))

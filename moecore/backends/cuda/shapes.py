@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     layout_out: str
     lora_scale_out: float
     max_filled: int = 0  # zero where every slot may be
+    first_expert: int = 0
 
 
 class RouterSettings(NamedTuple):
@@ -48,6 +49,20 @@ class RouterSettings(NamedTuple):
     drops_by_score: bool = False
     balance_loss: float = 0.0
     z_loss: float = 0.0
+    shows_choices: bool = False  # Whether the logits and the chosen ids are outputs.
+
+
+class Choices(NamedTuple):
+    """What the router leaves for its losses and the counts of load."""
+
+    logits: Tensor | None  # [T, E], float32
+    chosen_ids: Tensor | None  # [T, K], int32, the best first, before any slot was dropped; -1 for padding
+    counts: Tensor | None  # [2E + 1]: each expert's chosen slots, each one's served slots, and the tokens
+    loss: Tensor | None  # the balance and z losses, each times its coefficient
+
+
+def choices_of(tensors: Tensors) -> Choices:
+    return Choices(tensors.get("logits"), tensors.get("chosen"), tensors.get("counts"), tensors.get("loss"))
 
 
 class Sizes(NamedTuple):
@@ -80,10 +95,13 @@ class Blank(NamedTuple):
 
 
 def allocate(blanks: dict[str, Blank], x: Tensor) -> Tensors:
+    """torch parses separate sizes a microsecond faster than a tuple of them."""
     return {
-        name: x.new_empty((shape[0], shape[2], shape[1]), dtype=dtype).mT
+        name: x.new_empty(shape[0], shape[2], shape[1], dtype=dtype).mT
         if transposed
-        else x.new_empty(shape, dtype=dtype)
+        else x.new_empty(*shape, dtype=dtype)
+        if shape
+        else x.new_empty((), dtype=dtype)
         for name, (shape, dtype, transposed) in blanks.items()
     }
 
@@ -134,14 +152,14 @@ def results_of(operands: Tensors, settings: Settings, router: RouterSettings, ke
     elif router.top_k:
         results["expert_ids"] = Blank((sizes.tokens, sizes.top_k), torch.int32)
         results["weights"] = Blank((sizes.tokens, sizes.top_k), torch.float32)
-    if router.top_k:
+    if router.counts:
+        results["counts"] = Blank((2 * sizes.experts + 1,), torch.int64)
+    if router.balance_loss or router.z_loss:
+        results["loss"] = Blank((), torch.float32)
+    if router.top_k and (keeps or router.shows_choices):
         if "logits" not in operands:
             results["logits"] = Blank((sizes.tokens, sizes.experts), torch.float32)
         results["chosen"] = Blank((sizes.tokens, sizes.top_k), torch.int32)
-        if router.counts:
-            results["counts"] = Blank((2 * sizes.experts + 1,), torch.int64)
-        if router.balance_loss or router.z_loss:
-            results["loss"] = Blank((), torch.float32)
     if keeps and sizes.rank_in is not None:
         results["z"] = Blank((sizes.most_rows, operands["w_in"].shape[1]), dtype)
         results["plan"] = Blank((sizes.plan_size,), torch.int32)

@@ -21,6 +21,8 @@ def fit(tensors: Tensors) -> Tensors:
             fitted[name] = tensor
         elif name.removeprefix("cast_") in ("w_in", "w_out") and tensor.is_floating_point():
             fitted[name] = _as_matrices(tensor)
+        elif name in ("expert_ids", "weights") and tensor.stride(1) == 1 and tensor.data_ptr() % ALIGNMENT == 0:
+            fitted[name] = tensor
         else:
             fitted[name] = _as_rows(tensor) if name in ("x", "d_y") else _as_dense(tensor)
     return fitted

@@ -96,12 +96,13 @@ class Experts(_Expert):
         """Lets a state dict's key be followed to its tensor."""
         return self[int(name)] if name.isdecimal() and int(name) < self.num_expert else super().__getattr__(name)
 
-    def forward(self, x: Tensor, routing: Tensor, weights: Tensor | None = None) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, routing: Tensor, weights: Tensor | None = None, max_filled: int = 0) -> Tensor:  # type: ignore[override]
         """Tokens with their ids as ``routing`` and their ``weights``, or else sorted rows with their counts."""
         if weights is None:
             return super().forward(x, routing)
         if (parameters := self._matrices_and_biases()) is not None:
-            return experts(x, routing, weights, *parameters, fused_name(self.activation) or self.activation)
+            activation = fused_name(self.activation) or self.activation
+            return experts(x, routing, weights, *parameters, activation, max_filled=max_filled)
         own = routing.masked_fill((routing < 0) | (routing >= self.num_expert), -1).long()
         y_SH = _fmoe_general_global_forward(x, own, super().forward, self.num_expert, 1)
         return (y_SH.unflatten(0, own.shape) * weights.unsqueeze(2)).sum(1).to(x.dtype)

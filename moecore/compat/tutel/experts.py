@@ -22,20 +22,25 @@ class BuiltInExperts(SelfInitializing):
     sharded_count: int
 
     def forward(
-        self, x: Tensor, ctx: Any, weights: Tensor | None = None, whole: Callable[[], dict[str, Tensor]] | None = None
+        self,
+        x: Tensor,
+        ctx: Any,
+        weights: Tensor | None = None,
+        whole: Callable[[], dict[str, Tensor]] | None = None,
+        max_filled: int = 0,
     ) -> Tensor:
         """The layer passes tokens, their ids as ``ctx``, and ``weights``. Tutel's ``(padded batch, layer)`` serves too.
 
         ``whole`` gives the parameters of an expert that several processes share.
         """
         if weights is not None:
-            return self._compute(self if whole is None else SimpleNamespace(**whole()), x, ctx, weights)
+            return self._compute(self if whole is None else SimpleNamespace(**whole()), x, ctx, weights, max_filled)
         shared = partial(ctx._expert_group.gather, self) if self.sharded_count > 1 else None
         expert_ids = torch.arange(x.shape[0], device=x.device).repeat_interleave(x.shape[1]).unsqueeze(1)
         ones = torch.ones_like(expert_ids, dtype=x.dtype)
         return BuiltInExperts.forward(self, x.flatten(0, 1), expert_ids, ones, shared).unflatten(0, x.shape[:2])
 
-    def _compute(self, parameters: Any, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    def _compute(self, parameters: Any, x: Tensor, expert_ids: Tensor, weights: Tensor, max_filled: int) -> Tensor:
         raise NotImplementedError
 
 
@@ -92,7 +97,7 @@ class FusedExpertsNetwork(BuiltInExperts):
         whole = slices.transpose(0, 1).flatten(1, 2)
         return whole[:, : self.output_dim] if name == "batched_fc2_bias" else whole
 
-    def _compute(self, parameters: Any, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    def _compute(self, parameters: Any, x: Tensor, expert_ids: Tensor, weights: Tensor, max_filled: int) -> Tensor:
         w_in, w_out = parameters.batched_fc1_w, parameters.batched_fc2_w
         b_in, b_out = getattr(parameters, "batched_fc1_bias", None), getattr(parameters, "batched_fc2_bias", None)
         # moecore.experts keeps a token's width, so the narrower side is padded with zeros.
@@ -102,7 +107,7 @@ class FusedExpertsNetwork(BuiltInExperts):
         elif growth < 0:
             w_out, b_out = F.pad(w_out, (0, -growth)), None if b_out is None else F.pad(b_out, (0, -growth))
         activation = fused_name(self.activation_fn) or self.activation_fn
-        y = experts(x, expert_ids, weights, w_in, w_out.mT, b_in, b_out, activation)
+        y = experts(x, expert_ids, weights, w_in, w_out.mT, b_in, b_out, activation, max_filled=max_filled)
         return y[:, : self.output_dim].contiguous() if growth < 0 else y
 
 
@@ -131,12 +136,12 @@ class LlamaFFNNetwork(BuiltInExperts):
     def join(self, name: str, slices: Tensor) -> Tensor:
         return slices.flatten()[: math.prod(self.sizes)]
 
-    def _compute(self, parameters: Any, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    def _compute(self, parameters: Any, x: Tensor, expert_ids: Tensor, weights: Tensor, max_filled: int) -> Tensor:
         num_experts, hidden, intermediate = self.sizes
         w_in = torch.cat((parameters.W_fc1.view(self.sizes), parameters.W_fc2.view(self.sizes)), dim=2).mT
         w_out = parameters.W_fc3.view(num_experts, intermediate, hidden).mT
         fused = {"silu": "swiglu", "gelu": "geglu"}.get(fused_name(self.activation_fn) or "")
-        return experts(x, expert_ids, weights, w_in, w_out, activation=fused or self._gate)
+        return experts(x, expert_ids, weights, w_in, w_out, activation=fused or self._gate, max_filled=max_filled)
 
     def _gate(self, z: Tensor) -> Tensor:
         gate, up = z.chunk(2, dim=1)

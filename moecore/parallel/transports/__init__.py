@@ -11,12 +11,15 @@ from typing import Protocol
 import torch.distributed as dist
 from torch import Tensor
 
-Arrival = Callable[[], Tensor]  # Waits for the rows, and returns them.
+Arrival = Callable[[], Sequence[Tensor]]  # Waits for the parts of some rows, and returns them.
 Note = tuple[int, ...]
 
 
 class Route(Protocol):
-    """Where some tokens go. Each of the two moves is the other's gradient."""
+    """Where some tokens go. Each of the two moves is the other's gradient.
+
+    ``overlaps`` says that other work comes between the start of a move and the wait for it.
+    """
 
     @property
     def num_tokens(self) -> int: ...
@@ -26,12 +29,15 @@ class Route(Protocol):
         """No more slots than this arrive for this rank. Zero where the host does not know."""
         ...
 
-    def dispatch(self, rows: Tensor) -> Arrival:
-        """[T, n] -> [R, n]: send each token's row to its ranks. A route may add rows of zeros."""
+    def dispatch(self, parts: Sequence[Tensor], overlaps: bool) -> Arrival:
+        """[T, n] -> [R, n] for up to three parts: send each token's rows to its ranks. A route may add rows of zeros.
+
+        The last of three may hold integers, which must be exact in the type of the second.
+        """
         ...
 
-    def combine(self, rows: Tensor) -> Arrival:
-        """[R, n] -> [T, n]: send a row back for each that came, and sum each token's in a fixed order."""
+    def combine(self, parts: Sequence[Tensor], overlaps: bool) -> Arrival:
+        """[R, n] -> [T, n] for each part: send a row back for each that came, and sum each token's in a fixed order."""
         ...
 
 
@@ -40,7 +46,7 @@ Planned = Callable[[], tuple[Sequence[Route], Sequence[Note]]]  # Waits for the 
 
 class Transport(Protocol):
     group: dist.ProcessGroup
-    waits_for_host: bool  # If so, it must dispatch rows bit for bit. If not, torch.compile may trace it.
+    waits_for_host: bool  # If not, torch.compile may trace it.
 
     def plan(self, loads_WT: Tensor, most: int, chunks: int, note: Note) -> Planned:
         """Start to work out routes for consecutive runs of the tokens, and to fetch every rank's ``note``.

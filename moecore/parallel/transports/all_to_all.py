@@ -5,7 +5,8 @@ The rows that a rank sends itself come last in each buffer, and never pass throu
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from moecore.backends.cuda.strides import ALIGNMENT
 from moecore.parallel.constants import constant
 from moecore.parallel.transports import Arrival, Note, Planned, kernels
 
@@ -22,8 +24,6 @@ _SLOT = 2**32  # One count holds a number of rows, and in this unit their slots 
 
 class _Route(NamedTuple):
     group: dist.ProcessGroup
-    leaving: Tensor  # the token of each row that goes to another rank
-    staying: Tensor
     places: Tensor  # [T, M]: each token's rows, counted from 1, and 0 where it has fewer than M
     sent: list[int]  # how many rows go to each other rank
     received: list[int]
@@ -34,33 +34,65 @@ class _Route(NamedTuple):
     def num_tokens(self) -> int:
         return self.places.shape[0]
 
-    def dispatch(self, rows: Tensor) -> Arrival:
-        rows, coming = rows.contiguous(), sum(self.received)
-        padding = _padding(coming + self.kept)
-        arrived = rows.new_empty((coming + self.kept + padding, rows.shape[1]))
-        incoming, own, unused = arrived.split_with_sizes((coming, self.kept, padding))
-        outgoing = rows.index_select(0, self.leaving)
-        work = dist.all_to_all_single(incoming, outgoing, self.received, self.sent, self.group, async_op=True)
-        torch.index_select(rows, 0, self.staying, out=own)
-        if padding:
-            unused.zero_()
+    def dispatch(self, parts: Sequence[Tensor], overlaps: bool) -> Arrival:
+        """From the host's wait until the experts start, the device idles. So a token's parts make one message."""
+        parts, going, coming = [part.contiguous() for part in parts], sum(self.sent), sum(self.received)
+        sizes = [part.shape[1] * part.itemsize for part in parts]
+        starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
+        padding, width = _padding(coming + self.kept), starts[-1] // parts[0].itemsize
+        outgoing, arrived = parts[0].new_empty(going, width), parts[0].new_empty(coming + self.kept + padding, width)
+        if kernels.serve(arrived):
+            absent = [0] * (3 - len(parts))
+            pointers = *map(Tensor.data_ptr, parts), *absent, self.places.data_ptr(), outgoing.data_ptr()
+            counts = going, coming, self.kept, padding, *self.places.shape
+            kernels.launch("moecore_write_messages", pointers, arrived, *sizes, *absent, *counts)
+        else:
+            messages = outgoing.new_zeros(self.num_tokens, width)
+            for part, columns in zip(parts, _columns(messages, parts, starts), strict=True):
+                columns.copy_(part)
+            self._place(messages, outgoing, arrived[coming:])
+        work = dist.all_to_all_single(
+            arrived.narrow(0, 0, coming), outgoing, self.received, self.sent, self.group, overlaps
+        )
+        views = _columns(arrived, parts, starts)
 
-        def arrive() -> Tensor:
-            work.wait()
-            return arrived
+        def arrive() -> list[Tensor]:
+            if overlaps:
+                work.wait()
+            return views
 
         return arrive
 
-    def combine(self, rows: Tensor) -> Arrival:
-        rows, going = rows.contiguous(), sum(self.received)
-        incoming = rows.new_empty((sum(self.sent), rows.shape[1]))
-        work = dist.all_to_all_single(incoming, rows[:going], self.sent, self.received, self.group, async_op=True)
+    def combine(self, parts: Sequence[Tensor], overlaps: bool) -> Arrival:
+        going, started = sum(self.received), []
+        for rows in map(Tensor.contiguous, parts):
+            incoming = rows.new_empty(sum(self.sent), rows.shape[1])
+            work = dist.all_to_all_single(incoming, rows[:going], self.sent, self.received, self.group, overlaps)
+            started.append((work, incoming, rows[going:]))
 
-        def arrive() -> Tensor:
-            work.wait()
-            return _sum_answers(incoming, rows[going:], self.places)
+        def arrive() -> list[Tensor]:
+            for work, _, _ in started if overlaps else ():
+                work.wait()
+            return [_sum_answers(incoming, own, self.places) for _, incoming, own in started]
 
         return arrive
+
+    def _place(self, messages: Tensor, outgoing: Tensor, own: Tensor) -> None:
+        tokens = self.places.new_empty(1 + len(outgoing) + self.kept)
+        tokens[self.places] = torch.arange(self.num_tokens, device=tokens.device).unsqueeze(1)
+        torch.index_select(messages, 0, tokens[1 : 1 + len(outgoing)], out=outgoing)
+        torch.index_select(messages, 0, tokens[1 + len(outgoing) :], out=own[: self.kept])
+        own[self.kept :] = 0
+
+
+def _columns(messages: Tensor, parts: Sequence[Tensor], starts: Sequence[int]) -> list[Tensor]:
+    """Where the messages hold each part, from the byte at which it starts."""
+    return [
+        (messages if part.dtype is messages.dtype else messages.view(part.dtype)).narrow(
+            1, start // part.itemsize, part.shape[1]
+        )
+        for part, start in zip(parts, starts, strict=False)
+    ]
 
 
 def _sum_answers(incoming: Tensor, own: Tensor, places: Tensor) -> Tensor:
@@ -80,7 +112,7 @@ def _padding(rows: int) -> int:
     return -rows % (1 << max(0, rows.bit_length() - 6))
 
 
-def _start_reading(table: Tensor) -> Arrival:
+def _start_reading(table: Tensor) -> Callable[[], Tensor]:
     """``table`` on the host, without waiting for the work that is queued after this call."""
     if not table.is_cuda:
         return table.cpu
@@ -118,24 +150,20 @@ class AllToAll:
 
         return planned
 
-    def _routes(self, places: list[Sequence[Tensor]], sent: list[list[int]], received: list[list[int]]) -> list[_Route]:
+    def _routes(self, places: list[Tensor], sent: list[list[int]], received: list[list[int]]) -> list[_Route]:
         rank, routes = self.group.rank(), []
-        for chunk, (tokens, places_TM) in enumerate(places):
+        for chunk, places_TM in enumerate(places):
             going, coming = [row[chunk] % _SLOT for row in sent], [row[chunk] % _SLOT for row in received]
             load = max(1, sum([row[chunk] // _SLOT for row in received]))
             kept, going[rank], coming[rank] = going[rank], 0, 0
-            leaving, staying = tokens[1 : 1 + sum(going) + kept].split_with_sizes((sum(going), kept))
-            routes.append(_Route(self.group, leaving, staying, places_TM, going, coming, kept, load + _padding(load)))
+            routes.append(_Route(self.group, places_TM, going, coming, kept, load + _padding(load)))
         return routes
 
-    def _places(self, goes_WT: Tensor, most: int) -> Sequence[Tensor]:
-        (size, num_tokens), rank = goes_WT.shape, self.group.rank()
+    def _places(self, goes_WT: Tensor, most: int) -> Tensor:
+        size, rank = self.group.size(), self.group.rank()
         if rank < size - 1:
             goes_WT = torch.cat((goes_WT[:rank], goes_WT[rank + 1 :], goes_WT[rank : rank + 1]))
         places_TM = (goes_WT.flatten().cumsum(0).view_as(goes_WT) * goes_WT).T
         if most < size:
             places_TM = places_TM.topk(most, dim=1).values
-        places_TM = places_TM.contiguous()
-        tokens = places_TM.new_empty(1 + places_TM.numel())
-        tokens[places_TM] = torch.arange(num_tokens, device=goes_WT.device).unsqueeze(1)
-        return tokens, places_TM
+        return places_TM.contiguous()

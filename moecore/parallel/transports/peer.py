@@ -7,6 +7,7 @@ with every token at its own place. The rows that did not travel are zero.
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -50,13 +51,20 @@ class _Route(NamedTuple):
     def num_tokens(self) -> int:
         return self.going_WT.shape[1]
 
-    def dispatch(self, rows: Tensor) -> Arrival:
-        arrived = _exchange(rows, self.coming_WM, self.buffer, False, self.note).flatten(0, 1)
+    def dispatch(self, parts: Sequence[Tensor], overlaps: bool) -> Arrival:
+        arrived = [self._fetch(parts[0])]
+        if narrow := parts[1:]:  # Every exchange waits for all the ranks, so these share one.
+            pieces = self._fetch(torch.cat(list(narrow), dim=1)).split([part.shape[1] for part in narrow], dim=1)
+            arrived += [pieces[place].to(part.dtype) for place, part in enumerate(narrow)]
         return lambda: arrived
 
-    def combine(self, rows: Tensor) -> Arrival:
-        sums = _exchange(rows.unflatten(0, self.coming_WM.shape), self.going_WT, self.buffer, True, self.note)
+    def combine(self, parts: Sequence[Tensor], overlaps: bool) -> Arrival:
+        by_rank = [part.unflatten(0, self.coming_WM.shape) for part in parts]
+        sums = [_exchange(rows, self.going_WT, self.buffer, True, self.note) for rows in by_rank]
         return lambda: sums
+
+    def _fetch(self, rows: Tensor) -> Tensor:
+        return _exchange(rows, self.coming_WM, self.buffer, False, self.note).flatten(0, 1)
 
 
 class Peer:

@@ -124,7 +124,7 @@ def test_tutels_inequivalent_tokens_takes_the_largest_ranks_capacity(on_ranks):
     assert on_ranks(2, inequivalent_tokens) == [[2, 2], [32, 32]]
 
 
-def collectives():
+def collectives(compiled):
     rank, session = dist.get_rank(), tutel.system.init_data_model_parallel(2, "gloo")
     assert (session.data_rank, session.model_rank, session.model_size) == (rank // 2, rank % 2, 2)
     assert net.simple_all_gather(torch.tensor([rank]), session.data_group).tolist() == [rank % 2, rank % 2 + 2]
@@ -140,7 +140,7 @@ def collectives():
         (lambda x: net.zero_gather(x, (5, 7)), lambda r: xs.flatten()[:35].view(5, 7)),
         (lambda x: net.allreduce_backward(net.allreduce_forward(x)), lambda r: xs.sum(0)),
     ):
-        y = ours(xs[rank])
+        y = (torch.compile(ours, backend="aot_eager") if compiled else ours)(xs[rank])
         assert_same(y, of_rank(rank))
         expected = torch.autograd.grad(sum((of_rank(r) + r).sin().sum() for r in range(4)), xs)[0]
         assert_same(torch.autograd.grad((y + rank).sin().sum(), xs)[0][rank], expected[rank])
@@ -153,8 +153,9 @@ def collectives():
     assert joined.tolist() == [1, 2, 2, 3, 3, 3] and sizes.tolist() == [0, 1, 2, 3]
 
 
-def test_tutels_groups_and_collectives(on_ranks):
-    on_ranks(4, collectives)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_tutels_groups_and_collectives(on_ranks, compiled):
+    on_ranks(4, collectives, compiled)
 
 
 def distributed_optimizer():

@@ -195,11 +195,11 @@ def count_bytes(mesh, num_experts, top_k, tokens):
     sharded = shard(layer(num_experts, top_k, dtype=torch.float32), mesh)
     rank, real, counted = dist.get_rank(), dist.all_to_all_single, [0] * 4
 
-    def counting(output, rows, received=None, sent=None, group=None, **options):
-        if options and sent:  # The tokens; the counts have no sizes, and the weights no async_op.
+    def counting(output, rows, received=None, sent=None, group=None, *overlaps):
+        if overlaps:  # The tokens, and not the counts or the weights.
             for receiver, count in zip(dist.get_process_group_ranks(group), sent, strict=True):
                 counted[receiver] += count * rows.shape[1] * rows.element_size()
-        return real(output, rows, received, sent, group, **options)
+        return real(output, rows, received, sent, group, *overlaps)
 
     chosen = torch.rand(dist.get_world_size(), tokens, num_experts).topk(top_k).indices
     x, weights = torch.randn(tokens, H, requires_grad=True), torch.rand(tokens, top_k, requires_grad=True)
@@ -216,13 +216,14 @@ def test_the_bytes_sent_follow_the_formula_in_the_docs(on_ranks, mesh, ranks, pa
     crossing = torch.stack([(blocks == rank // parts).any(2).sum(1) for rank in range(4)], dim=1).fill_diagonal_(0)
     chance = 1 - math.comb(experts - experts // ranks, top_k) / math.comb(experts, top_k)
     for rank, (counted, _) in enumerate(results):
-        assert sum(counted) == (crossing[rank].sum() + crossing[:, rank].sum()) * (2 * H * 4 + 8 * top_k)
-        assert sum(counted) == pytest.approx(tokens * 3 * chance * (4 * H * 4 + 16 * top_k), rel=0.03)
+        going, coming = crossing[rank].sum(), crossing[:, rank].sum()
+        assert sum(counted) == going * (2 * H * 4 + 8 * top_k) + coming * (2 * H * 4 + 4 * top_k)
+        assert sum(counted) == pytest.approx(tokens * 3 * chance * (4 * H * 4 + 12 * top_k), rel=0.03)
 
 
 def test_with_two_levels_a_token_crosses_the_network_once_for_each_node(on_ranks):
     tokens, experts, top_k = 2000, 16, 4
-    row = 4 * H * 4 + 16 * top_k
+    row = 4 * H * 4 + 12 * top_k
     node, rank = (1 - math.comb(experts - experts // parts, top_k) / math.comb(experts, top_k) for parts in (2, 4))
     for me, (counted, _) in enumerate(on_ranks(4, count_bytes, "node=2 expert=2", experts, top_k, tokens)):
         by_distance = [counted[me ^ distance] / row / tokens for distance in range(4)]

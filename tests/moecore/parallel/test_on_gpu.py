@@ -1,6 +1,7 @@
 """One, two and four ranks on one card, over NCCL and gloo. The same checks run on the CPU, which keeps them working."""
 
 import copy
+import itertools
 import time
 from contextlib import nullcontext
 
@@ -13,6 +14,8 @@ from torch.distributed.tensor import DTensor
 
 import moecore
 from moecore import parallel
+from moecore.parallel.transports.all_to_all import AllToAll
+from moecore.parallel.transports.kernels import DTYPES
 from tests.moecore.parallel.cases import mean_over_ranks
 from tests.moecore.parallel.test_peer import files_as_symmetric_memory
 from tests.ranks import Ranks
@@ -103,8 +106,30 @@ def test_matches_the_plain_layer(on_device, sharding):
     on_device(matches_the_plain_layer, sharding)
 
 
-def captured(device, how):
-    _, sharded = build(device, torch.bfloat16, balance_loss=0, **PEER)
+def rows_arrive_bit_for_bit(device):
+    if device == "cuda":
+        torch.cuda.set_device(0)
+    rank, size, tokens = dist.get_rank(), dist.get_world_size(), 333
+    for dtype, width in itertools.product(DTYPES, (1, 12, 64)):
+        goes = torch.rand(size, size, tokens, device=device) < 0.6  # by sender and receiver
+        parts = (
+            torch.randn(size, tokens, width, device=device).to(dtype),
+            torch.randn(size, tokens, 5, device=device),
+            torch.randint(2**31, (size, tokens, 5), device=device, dtype=torch.int32),
+        )
+        (route,), _ = AllToAll(dist.group.WORLD).plan(goes[rank].long(), size, 1, ())()
+        senders = sorted(range(size), key=lambda sender: sender == rank)
+        for part, arrived in zip(parts, route.dispatch([part[rank] for part in parts], False)(), strict=True):
+            expected = torch.cat([part[sender][goes[sender, rank]] for sender in senders])
+            assert torch.equal(arrived[: len(expected)], expected) and not arrived[len(expected) :].any()
+
+
+def test_rows_of_any_type_and_width_arrive_bit_for_bit(on_device):
+    on_device(rows_arrive_bit_for_bit)
+
+
+def captured(device, how, sharding):
+    _, sharded = build(device, torch.bfloat16, balance_loss=0, **PEER, **sharding)
     x = torch.randn(100 + dist.get_rank(), H, device=device, dtype=torch.bfloat16, requires_grad=True)
 
     def step(model=sharded):
@@ -129,9 +154,13 @@ def captured(device, how):
             stream.synchronize()
 
 
-@pytest.mark.parametrize("how", ["graph", "compile"])
-def test_the_peer_transport_is_captured_forward_and_backward(on_device, how):
-    on_device(captured, how)
+@pytest.mark.parametrize(
+    ("how", "sharding"),
+    [("graph", {}), ("compile", {}), ("compile", {"width_dim": 0})],
+    ids=["graph", "compile", "width"],
+)
+def test_the_peer_transport_is_captured_forward_and_backward(on_device, how, sharding):
+    on_device(captured, how, sharding)
 
 
 def lose_a_peer():

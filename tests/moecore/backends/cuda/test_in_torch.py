@@ -35,6 +35,22 @@ def test_strided_inputs(inputs):
     assert_same(results(on_kernels, {**inputs, "x": inputs["x"].T.contiguous().T}), expected)
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 500])
+@pytest.mark.parametrize("activation", ["relu", torch.sin])
+def test_the_matrices_may_start_at_any_expert(tokens, activation):
+    inputs = Case(tokens, *cases.LARGE[1:], "relu", routing="holes").inputs()
+    later = inputs | {"expert_ids": padded(inputs["expert_ids"] + 5, 8, 3), "weights": padded(inputs["weights"], 4, 1)}
+    expected = results(on_kernels, inputs, activation=activation)
+    assert_same(results(on_kernels, later, activation=activation, first_expert=5), expected)
+
+
+def test_chunks_of_a_long_input_follow_strided_ids_and_weights():
+    inputs = Case(70001, 2048, 64, 16, 8).inputs()
+    with torch.no_grad():
+        strided = {name: padded(inputs[name], 8, 16) for name in ("expert_ids", "weights")}
+        assert_same(on_kernels(**inputs | strided), on_kernels(**inputs))
+
+
 def test_narrow_ids_and_weights(inputs):
     inputs.update(expert_ids=inputs["expert_ids"].int(), weights=inputs["weights"].bfloat16())
     found = results(on_kernels, inputs)
@@ -94,7 +110,9 @@ def test_any_argument_may_be_a_subclass_with_no_memory_of_its_own(inputs):
 
 
 @torch.no_grad()
-def test_a_call_that_ran_before_does_not_excuse_a_wrong_one(inputs):
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_call_that_ran_before_does_not_excuse_a_wrong_one(inputs, trains):
+    inputs["x"].requires_grad_(trains)
     with torch.autocast("cuda", torch.bfloat16):
         on_kernels(**inputs | {"w_in": inputs["w_in"].float()})
     assert_same(on_kernels(**inputs), on_kernels(**inputs))

@@ -52,10 +52,10 @@ def test_the_whole_layer(options, training, routes_alone):
 
     def run(x):
         if routes_alone:
-            whole = fused.route(layer.router, layer.experts, 32, x, None, True)
+            whole, _ = fused.route(layer.router, layer.experts, 32, x, None, True)
         else:
             whole = fused.run(layer.router, layer.experts, layer.shared, x, None, True)
-        return whole.y[1] if routes_alone else whole.y, None if whole.loss is None else whole.loss()
+        return whole.weights if routes_alone else whole.y, None if whole.loss is None else whole.loss()
 
     with torch.set_grad_enabled(training):
         assert operators(run, torch.randn(9, 64).bfloat16()).count("moecore.experts.default") == 1
