@@ -41,6 +41,8 @@ def read(path: Path, trust: bool) -> State:
                 f"{path} holds a {match[1]}, and loading such objects can run code. If you trust the file, pass --trust"
             ) from error
         reason = "it is damaged, or was not written by torch.save"
+        if "not in the zipfile format" in str(error):  # Newer releases have no safe reader for any other.
+            reason += " in its present format. Loading the old one can run code. If you trust the file, pass --trust"
         reason = str(error) if isinstance(error, ImportError) or getattr(error, "filename", None) else reason
         raise CheckpointError(f"{path} cannot be read: {reason}") from error
     if not isinstance(content, Mapping):

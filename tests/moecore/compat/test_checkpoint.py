@@ -81,7 +81,13 @@ def test_what_a_training_loop_saves_beside_the_model():
     for rank in range(2):
         content = {**torch.load(f"{rank}.pt", weights_only=False), "rng": torch.rand(2)}
         torch.save(content, f"{rank}.pt", _use_new_zipfile_serialization=False)
-    assert "Left out rng, which differs" in run("merge {rank}.pt again.pt --ranks 2")
+    merge = "merge {rank}.pt again.pt --ranks 2"
+    try:
+        output = run(merge)
+    except AssertionError as refusal:  # Newer releases of torch have no safe reader for that format.
+        assert "the old one can run code. If you trust the file, pass --trust" in str(refusal)
+        output = run(merge + " --trust")
+    assert "Left out rng, which differs" in output
     again = torch.load("again.pt", weights_only=False)
     assert_equal(again.pop("net")["model"], net.state_dict())
     assert again == extras

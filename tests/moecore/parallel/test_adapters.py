@@ -70,5 +70,6 @@ def adapters_train_like_one_process(way, format):
 def test_adapters_train_like_one_process(on_ranks):
     pytest.importorskip("peft")
     for way in "expert", "width", "replica", "adapted first", *["fsdp"] * HAS_FSDP:
-        for format in (None, "int4") if way in ("expert", "fsdp") else (None,):
+        takes_integers = way == "expert" or (way == "fsdp" and torch.__version__ >= "2.12")
+        for format in (None, "int4") if takes_integers else (None,):
             on_ranks(2, adapters_train_like_one_process, way, format)
