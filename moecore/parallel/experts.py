@@ -181,7 +181,7 @@ def _matching_gate_and_up(stored: Tensor, group: dist.ProcessGroup) -> Tensor:
     blocks = stored.unflatten(1, (2, -1)).transpose(0, 1)
     if targets[0] > targets[1]:
         blocks = blocks.flip(0)
-    sent, received = ([peers.count(peer) for peer in range(size)] for peers in (targets, sources))
+    sent, received = ([(a == peer) + (b == peer) for peer in range(size)] for a, b in (targets, sources))
     return all_to_all(blocks, sent, received, group).transpose(0, 1).flatten(1, 2)
 
 
