@@ -109,7 +109,6 @@ def test_any_argument_may_be_a_subclass_with_no_memory_of_its_own(inputs):
         assert_same(on_kernels(**{**inputs, name: AsyncCollectiveTensor(value)}), on_kernels(**inputs))
 
 
-@torch.no_grad()
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_call_that_ran_before_does_not_excuse_a_wrong_one(inputs, trains):
     inputs["x"].requires_grad_(trains)
