@@ -59,6 +59,13 @@ enum class Epilogue : int {
   kActivateVjp  // the product of gathered rows is the gradient of activation(z), before the routing weight
 };
 
+// An expert's matrix is ready when its count has reached `whole`.
+struct Progress {
+  static constexpr int kStride = 32;  // Each count has a line of the cache.
+  const int* counts;
+  int whole;
+};
+
 // Each expert's rows times its matrix.
 struct RowGemm {
   Epilogue epilogue;
@@ -77,7 +84,7 @@ struct RowGemm {
   int* work_counter;      // zero at the start
   bool plan_is_settled;   // the kernel before this one did not write the plan
   ExpertIds few_ids;      // where it did, and the slots are no more than a warp has lanes
-  float spared_share;     // of the GPU, which Hopper's plain product leaves to the next kernel
+  Progress decoded;       // for Hopper's plain product, where the kernel before it is still writing b
 
   // kStore's options. Hopper's plain product has only the first three, and no other has the second.
   bool adds;                  // to what out holds
@@ -110,8 +117,9 @@ struct Dequantize {
   Packing packing;
   Weights codes;
   int first_expert, experts, rows, columns;
+  const int* offsets;  // of those experts' rows in the product, which tell how fast the decoding has to be
   Element* out;
-  int* work_counter;  // is cleared once the kernel before has ended
+  int* counts;  // of the progress: zero at the start
 };
 
 constexpr int kFp8Group = 128;
@@ -225,7 +233,6 @@ constexpr int kWorkCounters = 8;
 constexpr int kBiasColumns = 64, kBiasBlocksPerMultiprocessor = 4;
 
 void run(Launcher& launcher, const Sort& problem);
-void run(Launcher& launcher, const Dequantize& problem);
 void run(Launcher& launcher, const Combine& problem);
 void run(Launcher& launcher, const BiasGradient& problem);
 void run(Launcher& launcher, const RoutingGradient& problem);
@@ -253,6 +260,7 @@ int run_packed(Launcher& launcher, const RowGemm& problem);
 int run_packed_decode(Launcher& launcher, const RowGemm& problem);
 void run(Launcher& launcher, const WeightGemm& problem, const Combine& beside);
 void run(Launcher& launcher, const Fp8Experts& problem);
+Progress run(Launcher& launcher, const Dequantize& problem);
 }  // namespace sm90
 
 }  // namespace moecore

@@ -13,6 +13,7 @@ struct Defaults {
   static constexpr int kBits = 4, kPlanes = 1;
   static constexpr bool kRowsShareScale = false;  // each 32 of them do, so one word serves for all
   static constexpr bool kScalesSums = false;      // decode leaves a float32 scale to be applied to each step's sums
+  static constexpr bool kFallsShortByPowerOfTwo = true;
 
   __device__ static float shortfall(const Packing&, int /* expert */, int /* row */) { return 1.0f; }
 };
@@ -63,6 +64,7 @@ struct Mxfp4 : Defaults {
 template <class T, bool kFolds>
 struct Nvfp4 : Defaults {
   static constexpr int kPlanes = kFolds ? 2 : 1;
+  static constexpr bool kFallsShortByPowerOfTwo = kFolds;
 
   __device__ static float shortfall(const Packing& packing, int expert, int row) {
     if (kFolds) return kShortfallOfMovedBits<T>;
@@ -119,7 +121,7 @@ struct Int4 : Defaults {
 
 template <class T, bool kHasFewSums, bool kHasExactScales = false>
 struct Nf4 : Defaults {
-  static constexpr bool kScalesSums = kHasFewSums;
+  static constexpr bool kScalesSums = kHasFewSums, kFallsShortByPowerOfTwo = false;
   // The tables hold the high and the low bytes of the quantiles times this, which puts them nearest to bfloat16's
   // values.
   static constexpr float kStretch = 1.4368975f;

@@ -1,62 +1,72 @@
-// A product with quantised weights and many rows: a few experts at a time are decoded into scratch memory, and
-// multiplied as plain weights. Each batch's product leaves some multiprocessors to the decoding of the next.
+// A product with quantised weights and many rows: the experts are decoded into scratch memory, and multiplied as plain
+// weights. A few multiprocessors decode, while the others multiply the experts that are ready.
 #pragma once
 
 #include <algorithm>
 
-#include "common/problem.h"
+#include "passes/families.h"
 
 namespace moecore {
 
+struct DequantizedScratch {
+  int* counts;  // of each expert's progress in both of a pass's products
+  int64_t count_size;
+  Element* matrices;
+};
+
 class Dequantizer {
  public:
-  // Of the scratch's two halves, for a matrix of rows by columns. Zero where decoding in the product's loop is better.
-  static int64_t half_elements(Format format, int experts, int most_rows, int rows, int columns) {
-    constexpr int64_t kMostElements = 128 << 20;
-    const int fewest_rows = format == Format::kNf4 ? 416 : 832;  // that format is the slowest to decode
+  // Of the scratch, for matrices of rows by columns. Zero where decoding in the product's loop is better.
+  static int64_t scratch_elements(Format format, bool has_own_scales, int experts, int most_rows, int rows,
+                                  int columns) {
+    constexpr int64_t kMostElements = 255 << 20;
     const int64_t matrix = matrix_elements(rows, columns);
-    if (format == Format::kPlain || most_rows < int64_t(fewest_rows) * experts) return 0;
-    return std::min<int64_t>(experts, kMostElements / matrix) * matrix;
+    if (format == Format::kPlain || matrix > kMostElements) return 0;
+    const int batch = ceil_div(experts, ceil_div(experts, int(kMostElements / matrix)));
+    // Nothing runs beside the decoding of a batch's first expert.
+    const int64_t fewest_rows = break_even_rows(format, has_own_scales) * (batch + 1) / batch;
+    return most_rows < fewest_rows * experts ? 0 : batch * matrix;
   }
 
-  Dequantizer(Launcher& launcher, Element* scratch, int64_t half_elements)
-      : launcher_(launcher), scratch_(scratch), half_elements_(half_elements) {}
+  Dequantizer(Launcher& launcher, const Family& family, DequantizedScratch scratch)
+      : launcher_(launcher), family_(family), scratch_(scratch) {
+    if (scratch.count_size) launcher.clear(scratch.counts, scratch.count_size * sizeof(int));
+  }
 
-  int multiply(const RowGemm& problem, int (*plain)(Launcher&, const RowGemm&)) {
+  int multiply(const RowGemm& problem, int64_t scratch_elements) {
     const int rows = problem.k_major() ? problem.b_width() : problem.k;
     const int columns = problem.k_major() ? problem.k : problem.n, experts = problem.plan.experts;
     const int64_t matrix = matrix_elements(rows, columns);
-    // Nothing hides the first batch's decoding, so the batches start small.
-    const int most = int(half_elements_ / matrix);
     int tile_columns = 0;
-    for (int first = 0, count = std::clamp(ceil_div(most, 4), 1, experts), next; count > 0;
-         first += count, count = next) {
-      next = std::min({2 * count, most, experts - first - count});
-      Element* half = scratch_ + batches_++ % 2 * half_elements_;
-      run(launcher_,
-          Dequantize{problem.packing, problem.b.parts[0], first, count, rows, columns, half, problem.work_counter});
+    for (int first = 0, most = int(scratch_elements / matrix); first < experts; first += most) {
       RowGemm batch = problem;
+      batch.plan.offsets += first, batch.plan.experts = std::min(most, experts - first);
+      batch.decoded =
+          family_.dequantize(launcher_, {problem.packing, problem.b.parts[0], first, batch.plan.experts, rows, columns,
+                                         batch.plan.offsets, scratch_.matrices, scratch_.counts});
       batch.packing = {};
-      batch.b = {{Weights{half, matrix, matrix / rows, problem.k_major()}}};
-      batch.plan.offsets += first, batch.plan.experts = count;
+      batch.b = {{Weights{scratch_.matrices, matrix, matrix / rows, problem.k_major()}}};
+      batch.work_counter = scratch_.counts + 1;  // which lies unused between two counts
+      scratch_.counts += batch.plan.experts * Progress::kStride;
       if (batch.bias) batch.bias += int64_t(first) * problem.b_width();
       batch.adapter.b.data += first * batch.adapter.b.expert_stride;
-      // A multiprocessor decodes a weight in the time that it multiplies it by so many rows.
-      constexpr double kRowsPerDecoding = 100;
-      const double decoding = kRowsPerDecoding * next, product = double(problem.plan.most_rows) / experts * count;
-      batch.spared_share = float(decoding / (decoding + product));
-      tile_columns = plain(launcher_, batch);
+      tile_columns = family_.plain(launcher_, batch);
     }
     return tile_columns;
   }
 
  private:
+  // For each expert. The more that a format's decoder costs, the sooner it pays to run it only once.
+  static int break_even_rows(Format format, bool has_own_scales) {
+    if (format == Format::kNf4) return 320;
+    return format == Format::kMxfp4 || (format != Format::kNvfp4 && has_own_scales) ? 640 : 448;
+  }
+
   static int64_t matrix_elements(int rows, int columns) { return int64_t(rows) * round_up(columns, 32); }
 
   Launcher& launcher_;
-  Element* const scratch_;
-  const int64_t half_elements_;
-  int batches_ = 0;
+  const Family& family_;
+  DequantizedScratch scratch_;
 };
 
 }  // namespace moecore

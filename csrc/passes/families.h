@@ -19,7 +19,8 @@ struct Family {
   int (*packed)(Launcher&, const RowGemm&);
   int (*thin)(Launcher&, const RowGemm&);  // to an adapter's rank
   void (*weight_gradient)(Launcher&, const WeightGemm&, const Combine& beside);
-  void (*fp8)(Launcher&, const Fp8Experts&);  // may be null
+  void (*fp8)(Launcher&, const Fp8Experts&);  // These two may be null.
+  Progress (*dequantize)(Launcher&, const Dequantize&);
 };
 
 struct Gpu {
@@ -33,7 +34,7 @@ inline constexpr Gpu kAnyGpu{
 #if MOECORE_SM90
 inline constexpr Gpu kHopper{
     {sm80::kDecodeTileRows, true, false, sm80::run_decode, sm90::run_packed_decode, sm80::run_decode, sm90::run},
-    {sm90::kTileRows, false, true, sm90::run, sm90::run_packed, sm80::run_thin, sm90::run, sm90::run}};
+    {sm90::kTileRows, false, true, sm90::run, sm90::run_packed, sm80::run_thin, sm90::run, sm90::run, sm90::run}};
 #endif
 
 inline const Gpu& gpu_of(Launcher& launcher) {

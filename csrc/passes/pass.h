@@ -46,12 +46,12 @@ class Pass {
  protected:
   // A plan that is not kept starts at `unkept_plan`.
   Pass(Launcher& launcher, const MoecoreCall& call, bool backward, int* work_counters, void* unkept_plan,
-       Element* dequantized)
+       DequantizedScratch dequantized)
       : launcher_(launcher),
         call_(call),
         sizes_(call),
         family_(family_for(launcher, sizes_.experts, sizes_.rows)),
-        dequantizer_(launcher, dequantized, dequantized_half(call)),
+        dequantizer_(launcher, family_, dequantized),
         backward_(backward),
         work_counters_(work_counters) {
     // Half a pass does not know what the other half will need.
@@ -102,7 +102,7 @@ class Pass {
   }
 
   int multiply(const RowGemm& problem, const MoecoreProjection& projection) {
-    if (dequantized_half(call_, projection)) return dequantizer_.multiply(problem, family_.plain);
+    if (const int64_t size = dequantized_elements(call_, projection)) return dequantizer_.multiply(problem, size);
     return (projection.format ? family_.packed : family_.plain)(launcher_, problem);
   }
 

@@ -63,17 +63,21 @@ struct Sizes {
   int64_t margin() const { return int64_t(sm90::kTileRows) * std::max({z_width, rank, logit_columns, kFp8Group}); }
 };
 
-inline int64_t dequantized_half(const MoecoreCall& call, const MoecoreProjection& projection) {
+inline int64_t dequantized_elements(const MoecoreCall& call, const MoecoreProjection& projection) {
   if (!call.is_hopper || !projection.format || (call.fp8_activations && !call.keeps)) return 0;
   const Sizes sizes(call);
   const bool is_first = &projection == &call.first;
-  return Dequantizer::half_elements(Format(projection.format), sizes.experts, sizes.rows,
-                                    is_first ? sizes.z_width : sizes.hidden,
-                                    is_first ? sizes.hidden : sizes.intermediate);
+  const bool has_own_scales =  // of the activations' type
+      ScaleType(projection.scale_type) == (call.is_bfloat16 ? ScaleType::kBfloat16 : ScaleType::kFloat16);
+  return Dequantizer::scratch_elements(Format(projection.format), has_own_scales, sizes.experts, sizes.rows,
+                                       is_first ? sizes.z_width : sizes.hidden,
+                                       is_first ? sizes.hidden : sizes.intermediate);
 }
 
-inline int64_t dequantized_half(const MoecoreCall& call) {
-  return std::max(dequantized_half(call, call.first), dequantized_half(call, call.second));
+inline DequantizedScratch take_dequantized(Arena& arena, const MoecoreCall& call) {
+  const int64_t elements = std::max(dequantized_elements(call, call.first), dequantized_elements(call, call.second));
+  const int64_t counts = elements ? 2 * call.experts * Progress::kStride : 0;
+  return {arena.take<int>(counts), counts, arena.take<Element>(elements)};
 }
 
 // No tiles are listed where `tile_rows` is zero.
@@ -141,7 +145,7 @@ struct RouterWorkspace {
 struct ForwardWorkspace {
   int *work_counters, *block_counts;
   Element *low, *activations, *expanded;  // a row for each slot, of the rank, intermediate and hidden sizes
-  Element* dequantized;
+  DequantizedScratch dequantized;
   Fp8Rows fp8_x{}, fp8_activations{};
   Plan unkept_plan{};
   int64_t bytes;
@@ -155,7 +159,7 @@ struct ForwardWorkspace {
     low = arena.take<Element>(sizes.rows_of(sizes.rank));
     activations = arena.take<Element>(sizes.rows_of(sizes.intermediate));
     expanded = arena.take<Element>(sizes.rows_of(sizes.hidden) * sizes.depth_parts(sizes.intermediate));
-    dequantized = arena.take<Element>(2 * dequantized_half(call));
+    dequantized = take_dequantized(arena, call);
     const auto fp8_rows = [&](int64_t rows, int width) {
       const int groups = ceil_div(width, kFp8Group);
       return Fp8Rows{arena.take<uint8_t>(rows * groups * kFp8Group), arena.take<float>(rows * groups), groups};
@@ -172,7 +176,8 @@ struct ForwardWorkspace {
 struct BackwardWorkspace {
   int* work_counters;
   float *dots, *share_sums, *dweights = nullptr;
-  Element *low, *dz, *activations, *expanded, *dequantized, *d_logits = nullptr;
+  Element *low, *dz, *activations, *expanded, *d_logits = nullptr;
+  DequantizedScratch dequantized;
   Plan router_plan{};  // of one expert that has every token
   int64_t bytes;
 
@@ -191,7 +196,7 @@ struct BackwardWorkspace {
     // The activations are done with before the rows of dx are made.
     const int expanded_width = sizes.hidden * sizes.depth_parts(sizes.z_width);
     activations = expanded = arena.take<Element>(sizes.rows_of(std::max(sizes.intermediate, expanded_width)));
-    dequantized = arena.take<Element>(2 * dequantized_half(call));
+    dequantized = take_dequantized(arena, call);
     if (call.router.runs) {
       dweights = only_routes(call) ? static_cast<float*>(call.dweights) : arena.take<float>(sizes.slots);
       d_logits = arena.take<Element>(int64_t(sizes.tokens) * sizes.logit_columns);

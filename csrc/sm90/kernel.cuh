@@ -45,7 +45,8 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
   }
   __syncthreads();
   sync_cluster();
-  wait_for_previous_kernel();
+  const bool is_beside_decoding = !Job::kWeightGradient && job.schedule.decoded.counts;
+  is_beside_decoding ? let_next_kernel_start() : wait_for_previous_kernel();
   if constexpr (Job::kWeightGradient) combine_first<typename Math::Type>(shared, job.side);
 
   constexpr int kFeedRegisters = 3 * kRegistersAtLaunch - 2 * Epilogue::kRegisters;
@@ -56,6 +57,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
       if (lane_index() == 0) fetch_operands(shared, job);
     } else if (warp == kSchedulerWarp) {
       Scheduler<Job::kWeightGradient>(shared, job.schedule).run(Job::kGathers);
+      if (is_beside_decoding) wait_for_previous_kernel();  // The next kernel takes this one's end for the end of both.
     } else if constexpr (Job::kWeightGradient) {
       gather_summed(shared, job.gathered, job.schedule.plan.rows);
     } else if constexpr (Job::kGathers) {
@@ -77,9 +79,8 @@ inline int count_clusters(Launcher& launcher) {
 }
 
 template <class T, class Epilogue, template <class, class, class> class Math = MathWarp, class Job>
-void launch_gemm(Launcher& launcher, const char* name, const Job& job, float spared_share = 0) {
-  const int clusters = count_clusters(launcher);
-  const Grid grid{(clusters - int(spared_share * clusters)) * kClusterBlocks, kThreads, sizeof(Shared)};
+void launch_gemm(Launcher& launcher, const char* name, const Job& job) {
+  const Grid grid{count_clusters(launcher) * kClusterBlocks, kThreads, sizeof(Shared)};
   launcher.launch<gemm_kernel<Math<T, Job, Epilogue>, Job, Epilogue>>(
       name, grid, Arguments<Job, Epilogue>{job, {launcher, job.problem}});
 }

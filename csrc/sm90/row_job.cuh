@@ -29,7 +29,9 @@ struct RowJob {
                 own_steps + adapter_steps,
                 0,
                 band_bytes(launcher),
-                gemm.depth_parts};
+                gemm.depth_parts,
+                gemm.decoded.counts ? count_clusters(launcher) : 0,  // Any of them may have to wait for a place.
+                gemm.decoded};
     const auto map_of = [&](const Weights& b, int k, int matrices) {
       return make_map(launcher, b.data, {kBKMajor ? k : width, kBKMajor ? width : k, matrices},
                       {b.stride, b.expert_stride}, kBKMajor ? kBoxColumns : kDepth);
@@ -69,8 +71,7 @@ struct RowJob {
 template <class T, class Epilogue, bool kGathers>
 void launch_row_gemm(Launcher& launcher, const char* name, const RowGemm& problem) {
   with_layout(problem, [&](auto k_major) {
-    launch_gemm<T, Epilogue>(launcher, name, RowJob<kGathers, decltype(k_major)::value>(launcher, problem),
-                             problem.spared_share);
+    launch_gemm<T, Epilogue>(launcher, name, RowJob<kGathers, decltype(k_major)::value>(launcher, problem));
   });
 }
 

@@ -17,6 +17,7 @@ struct Schedule {
   int band_bytes;
   int shares = 1;         // of each expert's rows in a weight gradient, and otherwise of its steps
   int late_clusters = 0;  // the first ones, which have other work before this
+  Progress decoded{};
 };
 
 struct Place {
@@ -65,6 +66,7 @@ class Scheduler {
           ticket.tokens[row] = row < count ? schedule_.plan.rows[first + row].token : 0;
         }
       }
+      if (!kWeightGradient && schedule_.decoded.counts && tile.steps > 0) wait_until_decoded(tile.expert);
       shared_.ticket_ring.full(turn).arrive();
       if (tile.steps == 0) return;
     }
@@ -94,6 +96,17 @@ class Scheduler {
       ring.empty(letter).arrive_in_block(0);
     }
     return __shfl_sync(kWholeWarp, unit, 0);
+  }
+
+  __device__ void wait_until_decoded(int expert) const {
+    for (int count;; __nanosleep(200)) {
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
+                   : "=r"(count)
+                   : "l"(schedule_.decoded.counts + expert * Progress::kStride)
+                   : "memory");
+      if (count == schedule_.decoded.whole) break;
+    }
+    asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 
   __device__ int row_tiles_of(int rows) const {

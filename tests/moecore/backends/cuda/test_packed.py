@@ -48,6 +48,36 @@ def test_biases_activations_and_mixed_formats(kinds, options, sizes):
     assert_right_and_repeatable(Variant(Case(*sizes, biased=True, routing="holes", **options), kinds))
 
 
+@pytest.mark.parametrize("dtype", cases.HALF_TYPES, ids=str)
+def test_nf4_on_whole_tiles_that_decode_in_their_loop(dtype):
+    """`LARGE` has so many rows that Hopper decodes this format beside the product."""
+    assert_right_and_repeatable(Variant(Case(301, *LARGE[1:], dtype=dtype), ("nf4", "nf4")))
+
+
+@pytest.mark.parametrize("routing", ["one", "holes"])
+def test_weights_too_large_to_decode_at_once(routing):
+    """On Hopper, w_in takes two unequal batches of experts."""
+    case = Case(3300, 4104, 4136, 9, 2, biased=True, routing=routing)
+    assert_right_and_repeatable(Variant(case, ("nf4", "int4"), (8, 8)))
+
+
+def test_two_streams_decode_and_multiply_at_once():
+    """A product waits for its own decoding alone, so neither blocks the other, whatever share of the GPU it gets."""
+    variants = [Variant(Case(6000, 1024, 512, 16, 4), (kind, kind)) for kind in ("nf4", "fp8")]
+    expected, found = [variant.results() for variant in variants], []
+    streams = [torch.cuda.Stream() for _ in variants]
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(100_000_000)  # so that both queues fill before either starts
+    for stream, variant in 4 * list(zip(streams, variants, strict=True)):
+        with torch.cuda.stream(stream):
+            found.append(variant.results())
+    torch.cuda.synchronize()
+    for results, alone in zip(found, 4 * expected, strict=True):
+        assert_same(results, alone)
+
+
 @pytest.mark.parametrize("tokens", [8, 512, 4096])
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_output_is_within_four_thousandths(format, tokens):
