@@ -92,11 +92,11 @@ def _all_that_is_read(
     return options, tensors
 
 
-def _fused(router: Router, y: Tensor, choices: cuda.Choices, includes_shared: bool, mask: Tensor | None) -> Fused:
+def _fused(router: Router, y: Tensor, choices: cuda.RouterResults, includes_shared: bool, mask: Tensor | None) -> Fused:
     return Fused(y, includes_shared, _record(router, choices, mask), choices.counts)
 
 
-def _record(router: Router, choices: cuda.Choices, mask: Tensor | None) -> Loss | None:
+def _record(router: Router, choices: cuda.RouterResults, mask: Tensor | None) -> Loss | None:
     """Note the demand for each expert, and return the way to the loss."""
     logits, chosen_ids, counts, own_loss = choices
     if router.demand is not None and router.training and counts is not None:

@@ -5,8 +5,8 @@
 namespace moecore {
 
 struct Answers {
-  const void *incoming, *own;  // rows, which `places` counts from 1 as if they were one list
-  const int64_t* places;       // [tokens, most]; zero stands for no row
+  const void *incoming, *own;
+  const int64_t* places;  // [tokens, most]
   void* out;
   int64_t incoming_rows, tokens, most;
 };
@@ -16,12 +16,12 @@ __global__ void __launch_bounds__(kWordThreads) sum_answers(const Answers answer
   using Word = typename Sum::Word;
   const uint32_t word = blockIdx.x * kWordThreads + threadIdx.x, token = word / row_words;
   if (token >= answers.tokens) return;
+  const Word *incoming = static_cast<const Word*>(answers.incoming), *own = static_cast<const Word*>(answers.own);
   Sum sum;
 #pragma unroll 4
   for (int i = 0; i < answers.most; ++i) {
-    const int64_t row = answers.places[token * answers.most + i] - 1, own_row = row - answers.incoming_rows;
-    const Word* rows = static_cast<const Word*>(own_row < 0 ? answers.incoming : answers.own);
-    sum.add(row < 0 ? Word{} : rows[(own_row < 0 ? row : own_row) * row_words + word % row_words]);
+    const Word* row = row_at(answers.places[token * answers.most + i], incoming, answers.incoming_rows, own, row_words);
+    sum.add(row ? row[word % row_words] : Word{});
   }
   static_cast<Word*>(answers.out)[word] = sum.word();
 }

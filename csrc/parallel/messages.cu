@@ -10,7 +10,7 @@ constexpr int kMessageParts = 3;
 struct Messages {
   const Element* parts[kMessageParts];
   int64_t widths[kMessageParts];
-  const int64_t* places;  // [tokens, most], as for the answers
+  const int64_t* places;  // [tokens, most]
   uint4 *outgoing, *own;  // `own` ends in `padding` rows of zeros
   int64_t outgoing_rows, kept, padding, tokens, most;
 };
@@ -40,9 +40,9 @@ __global__ void __launch_bounds__(kWordThreads) write_messages(const Messages me
   }
 #pragma unroll 4
   for (int i = 0; i < messages.most; ++i) {
-    const int64_t row = messages.places[token * messages.most + i] - 1, own_row = row - messages.outgoing_rows;
-    uint4* rows = own_row < 0 ? messages.outgoing : messages.own;
-    if (row >= 0) rows[(own_row < 0 ? row : own_row) * row_words + word % row_words] = value;
+    const int64_t place = messages.places[token * messages.most + i];
+    uint4* row = row_at(place, messages.outgoing, messages.outgoing_rows, messages.own, row_words);
+    if (row) row[word % row_words] = value;
   }
 }
 

@@ -36,6 +36,15 @@ struct EightHalves {
   __device__ Word word() const { return pack<T>(total); }
 };
 
+// Places count from 1 through the rows that travel and then those that a rank keeps. Zero stands for no row: null.
+template <class Word>
+__device__ inline Word* row_at(int64_t place, Word* travelling, int64_t travelling_rows, Word* own,
+                               uint32_t row_words) {
+  if (place == 0) return nullptr;
+  return place <= travelling_rows ? travelling + (place - 1) * row_words
+                                  : own + (place - 1 - travelling_rows) * row_words;
+}
+
 // Calls launch(sum, row_words, blocks), and returns null or an error. `type` counts bfloat16, float16, float32 and
 // float64, and `addresses` is all of them or'ed together.
 template <class Launch>

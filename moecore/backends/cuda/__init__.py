@@ -11,14 +11,14 @@ from moecore.activations import Activation, RowFunction, check_activated
 from moecore.backends.cuda import ops
 from moecore.backends.cuda.library import backend_info, why_no_library
 from moecore.backends.cuda.replay import Replay
-from moecore.backends.cuda.shapes import Choices, RouterSettings, Settings, choices_of
+from moecore.backends.cuda.shapes import RouterResults, RouterSettings, Settings, router_results
 from moecore.torch_private import constant_when_compiled
 from moecore.weights import Projection, QuantizedWeights
 from moecore.weights.quantized import layout_of
 
 __all__ = [
-    "Choices",
     "Replay",
+    "RouterResults",
     "RouterSettings",
     "backend_info",
     "experts",
@@ -132,7 +132,7 @@ def routed_experts(
     interleaved: bool = False,
     fp8_activations: bool = False,
     replay: Replay | None = None,
-) -> tuple[Tensor, Choices]:
+) -> tuple[Tensor, RouterResults]:
     """The router, the experts and the shared experts in one pass, where `why_not` and `takes_router` accept them.
 
     ``operands`` holds ``x`` and then ``router_weight`` of x's type, or float32 ``logits``. It may hold ``router_bias``,
@@ -143,15 +143,15 @@ def routed_experts(
     results = ops.run(operands, settings, router)
     if replay is not None:
         replay.learn(operands, settings, router)
-    return results["y"], choices_of({**operands, **results})
+    return results["y"], router_results({**operands, **results})
 
 
-def route(operands: dict[str, Tensor], router: RouterSettings) -> tuple[Tensor, Tensor, Choices]:
+def route(operands: dict[str, Tensor], router: RouterSettings) -> tuple[Tensor, Tensor, RouterResults]:
     """The ids and weights from the router of `routed_experts` alone, for experts that need a call of their own."""
     if "logits" in operands:  # Then x only gives the device and the type, and no kernel would write its gradient.
         operands = {**operands, "x": operands["x"].detach()}
     results = ops.run(operands, Settings(*_IDENTITY, False, "", 1.0, "", 1.0), router)
-    return results["expert_ids"], results["weights"], choices_of({**operands, **results})
+    return results["expert_ids"], results["weights"], router_results({**operands, **results})
 
 
 def _add_projections(

@@ -19,7 +19,7 @@ from moecore.backends.cuda.call import Call
 from moecore.backends.cuda.shapes import Blank, RouterSettings, Settings, Tensors
 from moecore.backends.cuda.strides import ALIGNMENT, fit
 
-MOST_REMEMBERED = 1024
+_MOST_REMEMBERED = 1024
 _KIND = operator.attrgetter("shape", "dtype", "device")
 
 
@@ -53,6 +53,13 @@ def known_forward(operands: Tensors, settings: Settings, router: RouterSettings,
     return None if known is None or known.casts else known  # Whether a cast is allowed depends on autocast.
 
 
+def remember(memory: dict[Any, Any], key: object, value: object) -> None:
+    """Shapes that never recur must not fill the host's memory."""
+    if len(memory) >= _MOST_REMEMBERED:
+        memory.clear()
+    memory[key] = value
+
+
 def _run(describe: Callable[..., Pass], given: Tensors, *options: Any) -> Tensors:
     known = _passes.get(_signature(given, options))
     if known is not None and (made := launch(known, given)) is not None:
@@ -61,9 +68,7 @@ def _run(describe: Callable[..., Pass], given: Tensors, *options: Any) -> Tensor
     if (known := _passes.get(signature := _signature(given, options))) is None:
         known = describe(given, *options)
         known.call.bind(given | shapes.allocate(known.blanks, shapes.like(given).new_empty(0, device="meta")))
-        if len(_passes) >= MOST_REMEMBERED:
-            _passes.clear()
-        _passes[signature] = known
+        remember(_passes, signature, known)
     return _launch(known, given, list(map(Tensor.data_ptr, given.values())))
 
 

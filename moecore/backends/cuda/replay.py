@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from moecore.backends.cuda import ops, passes
-from moecore.backends.cuda.shapes import Choices, RouterSettings, Settings, Tensors, choices_of
+from moecore.backends.cuda.shapes import RouterResults, RouterSettings, Settings, Tensors, router_results
 
 _KIND = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 _learned: dict[tuple[Any, ...], tuple[passes.Pass, dict[str, int]]] = {}  # with each operand's place among the tensors
@@ -24,13 +24,13 @@ class Replay:
         if not ops.needs_dispatcher(present):
             self._key = options, *map(type, tensors), *map(_KIND, present), *map(Tensor.stride, present)
 
-    def run(self) -> tuple[Tensor, Choices, bool] | None:
+    def run(self) -> tuple[Tensor, RouterResults, bool] | None:
         """The output, the choices, and whether shared experts ran. None where the caller has to take its steps."""
         if (learned := _learned.get(self._key)) is None:
             return None
         operands = {name: self._tensors[place] for name, place in learned[1].items()}
         results = passes.launch(learned[0], operands)
-        return None if results is None else (results["y"], choices_of(results), "shared_in" in operands)
+        return None if results is None else (results["y"], router_results(results), "shared_in" in operands)
 
     def learn(self, operands: Tensors, settings: Settings, router: RouterSettings) -> None:
         """Remember where the steps led, if they only picked out some of the tensors."""
@@ -39,6 +39,5 @@ class Replay:
         if not (self._key and are_distinct and all(id(operand) in places for operand in operands.values())):
             return
         if (known := passes.known_forward(operands, settings, router, False)) is not None:
-            if len(_learned) >= passes.MOST_REMEMBERED:
-                _learned.clear()
-            _learned[self._key] = known, {name: places[id(operand)] for name, operand in operands.items()}
+            chosen = {name: places[id(operand)] for name, operand in operands.items()}
+            passes.remember(_learned, self._key, (known, chosen))

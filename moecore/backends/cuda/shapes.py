@@ -52,7 +52,7 @@ class RouterSettings(NamedTuple):
     shows_choices: bool = False  # Whether the logits and the chosen ids are outputs.
 
 
-class Choices(NamedTuple):
+class RouterResults(NamedTuple):
     """What the router leaves for its losses and the counts of load."""
 
     logits: Tensor | None  # [T, E], float32
@@ -61,8 +61,8 @@ class Choices(NamedTuple):
     loss: Tensor | None  # the balance and z losses, each times its coefficient
 
 
-def choices_of(tensors: Tensors) -> Choices:
-    return Choices(tensors.get("logits"), tensors.get("chosen"), tensors.get("counts"), tensors.get("loss"))
+def router_results(tensors: Tensors) -> RouterResults:
+    return RouterResults(tensors.get("logits"), tensors.get("chosen"), tensors.get("counts"), tensors.get("loss"))
 
 
 class Sizes(NamedTuple):
@@ -96,14 +96,13 @@ class Blank(NamedTuple):
 
 def allocate(blanks: dict[str, Blank], x: Tensor) -> Tensors:
     """torch parses separate sizes a microsecond faster than a tuple of them."""
-    return {
-        name: x.new_empty(shape[0], shape[2], shape[1], dtype=dtype).mT
-        if transposed
-        else x.new_empty(*shape, dtype=dtype)
-        if shape
-        else x.new_empty((), dtype=dtype)
-        for name, (shape, dtype, transposed) in blanks.items()
-    }
+    made = {}
+    for name, (shape, dtype, transposed) in blanks.items():
+        if transposed:
+            made[name] = x.new_empty(shape[0], shape[2], shape[1], dtype=dtype).mT
+        else:
+            made[name] = x.new_empty(*shape, dtype=dtype) if shape else x.new_empty((), dtype=dtype)
+    return made
 
 
 def _padded(size: int) -> int:
