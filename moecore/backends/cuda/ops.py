@@ -40,13 +40,11 @@ def run(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensor
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands.values())
     keeps = trains or "w_in" not in operands or "w_out" not in operands
     if needs_dispatcher(operands.values()):
-        results = experts(list(operands.values()), " ".join(operands.keys()), keeps, *settings, *router)
-    elif trains:  # The dispatcher would cost a small call as much as its kernels do.
-        results = _Experts.apply(tuple(operands), settings, router, *operands.values())
-    else:
-        return passes.forward(operands, settings, router, keeps)
-    # Not zip, which torch 2.6 compiles as if it were strict.
-    return {name: results[index] for index, name in enumerate(_output_names(operands, router))}
+        outputs = experts(list(operands.values()), " ".join(operands.keys()), keeps, *settings, *router)
+        # Not zip, which torch 2.6 compiles as if it were strict.
+        return {name: outputs[index] for index, name in enumerate(_output_names(operands, router))}
+    results = passes.forward(operands, settings, router, keeps)
+    return _with_gradients(operands, results, settings, router) if trains else results
 
 
 def run_again(operands: Tensors, settings: Settings, router: RouterSettings) -> Tensors | None:
@@ -57,7 +55,14 @@ def run_again(operands: Tensors, settings: Settings, router: RouterSettings) -> 
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if (known := passes.known_forward(operands, settings, router, trains)) is None:
         return None
-    return run(operands, settings, router) if trains else passes.launch(known, operands)
+    results = passes.launch(known, operands)
+    return _with_gradients(operands, results, settings, router) if trains and results else results
+
+
+def _with_gradients(operands: Tensors, results: Tensors, settings: Settings, router: RouterSettings) -> Tensors:
+    """Enters a pass in the autograd graph while the GPU is already working on it."""
+    outputs = _Experts.apply(operands, results, (settings, router), *operands.values())
+    return dict(zip(_output_names(operands, router), outputs, strict=True))
 
 
 def _output_names(operands: Tensors, router: RouterSettings) -> list[str]:
@@ -177,16 +182,14 @@ def _differentiate(
 
 
 class _Experts(torch.autograd.Function):
-    """The `experts` operator without the dispatcher."""
+    """The `experts` operator without the dispatcher, which would cost a small call as much as its kernels do."""
 
     @staticmethod
     def forward(
-        ctx: Any, names: tuple[str, ...], settings: Settings, router: RouterSettings, *tensors: Tensor
+        ctx: Any, operands: Tensors, results: Tensors, options: tuple[Settings, RouterSettings], *_: Tensor
     ) -> tuple[Tensor, ...]:
-        operands = dict(zip(names, tensors, strict=True))
-        results = passes.forward(operands, settings, router, True)
-        _save(ctx, operands, results, settings, router)
-        return tuple(results[name] for name in _output_names(operands, router))
+        _save(ctx, operands, results, *options)
+        return tuple([results[name] for name in _output_names(operands, options[1])])
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -84,7 +84,7 @@ def _launch(known: Pass, given: Tensors, addresses: list[int]) -> Tensors:
     for name in zeroed:
         made[name].zero_()
     for name in casts:
-        cast, operand = made["cast_" + name], given[name]
+        cast, operand = made["cast_" + name], given[name].detach()
         (cast.as_strided(operand.shape, call.factor_strides[name]) if name in shapes.FACTORS else cast).copy_(operand)
     addresses += map(Tensor.data_ptr, made.values())
     call.run(addresses)
