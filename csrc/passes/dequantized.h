@@ -8,6 +8,20 @@
 
 namespace moecore {
 
+// From about so many rows for each expert, it pays to decode only once. That is sooner with a costlier decoder, and
+// with faster memory: all but the H100 have a bus of more than 5,120 bits.
+inline int break_even_rows(const MoecoreCall& call, const MoecoreProjection& projection) {
+  int bus_bits = 0;
+  cudaDeviceGetAttribute(&bus_bits, cudaDevAttrGlobalMemoryBusWidth, int(call.device));
+  const bool is_fast = bus_bits > 5120;
+  const Format format = Format(projection.format);
+  const ScaleType own_type = call.is_bfloat16 ? ScaleType::kBfloat16 : ScaleType::kFloat16;
+  if (format == Format::kNf4) return is_fast ? 320 : 416;
+  if (format == Format::kNvfp4 || (format != Format::kMxfp4 && ScaleType(projection.scale_type) != own_type))
+    return is_fast ? 448 : 640;
+  return is_fast ? 640 : 768;
+}
+
 struct DequantizedScratch {
   int* counts;  // of each expert's progress in both of a pass's products
   int64_t count_size;
@@ -17,14 +31,13 @@ struct DequantizedScratch {
 class Dequantizer {
  public:
   // Of the scratch, for matrices of rows by columns. Zero where decoding in the product's loop is better.
-  static int64_t scratch_elements(Format format, bool has_own_scales, int experts, int most_rows, int rows,
-                                  int columns) {
+  static int64_t scratch_elements(int break_even_rows, int experts, int most_rows, int rows, int columns) {
     constexpr int64_t kMostElements = 255 << 20;
     const int64_t matrix = matrix_elements(rows, columns);
-    if (format == Format::kPlain || matrix > kMostElements) return 0;
+    if (matrix > kMostElements) return 0;
     const int batch = ceil_div(experts, ceil_div(experts, int(kMostElements / matrix)));
     // Nothing runs beside the decoding of a batch's first expert.
-    const int64_t fewest_rows = break_even_rows(format, has_own_scales) * (batch + 1) / batch;
+    const int64_t fewest_rows = int64_t(break_even_rows) * (batch + 1) / batch;
     return most_rows < fewest_rows * experts ? 0 : batch * matrix;
   }
 
@@ -56,12 +69,6 @@ class Dequantizer {
   }
 
  private:
-  // For each expert. The more that a format's decoder costs, the sooner it pays to run it only once.
-  static int break_even_rows(Format format, bool has_own_scales) {
-    if (format == Format::kNf4) return 320;
-    return format == Format::kMxfp4 || (format != Format::kNvfp4 && has_own_scales) ? 640 : 448;
-  }
-
   static int64_t matrix_elements(int rows, int columns) { return int64_t(rows) * round_up(columns, 32); }
 
   Launcher& launcher_;

@@ -67,9 +67,7 @@ inline int64_t dequantized_elements(const MoecoreCall& call, const MoecoreProjec
   if (!call.is_hopper || !projection.format || (call.fp8_activations && !call.keeps)) return 0;
   const Sizes sizes(call);
   const bool is_first = &projection == &call.first;
-  const bool has_own_scales =  // of the activations' type
-      ScaleType(projection.scale_type) == (call.is_bfloat16 ? ScaleType::kBfloat16 : ScaleType::kFloat16);
-  return Dequantizer::scratch_elements(Format(projection.format), has_own_scales, sizes.experts, sizes.rows,
+  return Dequantizer::scratch_elements(break_even_rows(call, projection), sizes.experts, sizes.rows,
                                        is_first ? sizes.z_width : sizes.hidden,
                                        is_first ? sizes.hidden : sizes.intermediate);
 }
