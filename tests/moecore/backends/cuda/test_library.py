@@ -13,9 +13,9 @@ from moecore.backends.cuda import call, library, shapes
 from moedoctor import store
 
 
-def new_call(tokens, top_k, *widths_and_experts, keeps=True):
+def new_call(tokens, top_k, *widths_and_experts, keeps=True, layout=""):
     sizes = shapes.Sizes(tokens, top_k, *widths_and_experts, 0, most_rows=tokens * top_k, rank_in=0, rank_out=0)
-    swiglu = shapes.Settings(1, True, False, 1.0, float("inf"), 0.0, False, "", 1.0, "", 1.0)
+    swiglu = shapes.Settings(1, True, False, 1.0, float("inf"), 0.0, False, layout, 1.0, layout, 1.0)
     return call.Call(False, keeps, 0, torch.bfloat16, sizes, swiglu, shapes.RouterSettings())
 
 
@@ -56,6 +56,15 @@ def test_both_sides_agree_on_the_sizes_past_32_bits(loaded):
 
 def test_inference_needs_bounded_memory_for_any_number_of_tokens(loaded):
     assert all(new_call(2**power, 8, 2048, 768, 128, keeps=False).workspace_bytes < 2**30 for power in range(24))
+
+
+@pytest.mark.parametrize(
+    "widths_and_experts", [(2048, 768, 128), (7168, 2048, 256), (4096, 14336, 8), (256, 256, 4096)]
+)
+def test_decoded_weights_take_at_most_512_mib(loaded, widths_and_experts):
+    sizes = 1024 * widths_and_experts[2], 2, *widths_and_experts
+    layout = moecore.quantize(torch.ones(1, 64, 64), "nf4").layout
+    assert 2**28 < new_call(*sizes, layout=layout).workspace_bytes - new_call(*sizes).workspace_bytes <= 2**29
 
 
 def test_a_field_that_the_library_lacks_cannot_be_set(loaded):

@@ -57,7 +57,7 @@ def test_nf4_on_whole_tiles_that_decode_in_their_loop(dtype):
 @pytest.mark.parametrize("routing", ["one", "holes"])
 def test_weights_too_large_to_decode_at_once(routing):
     """On Hopper, w_in takes two unequal batches of experts."""
-    case = Case(3300, 4104, 4136, 9, 2, biased=True, routing=routing)
+    case = Case(4000, 4104, 4136, 9, 2, biased=True, routing=routing)
     assert_right_and_repeatable(Variant(case, ("nf4", "int4"), (8, 8)))
 
 
