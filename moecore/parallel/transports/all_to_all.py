@@ -5,6 +5,7 @@ The rows that a rank sends itself come last in each buffer, and never pass throu
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -22,6 +23,35 @@ MAX_CHUNKS = 8
 _SLOT = 2**32  # One count holds a number of rows, and in this unit their slots for the rank.
 
 
+class _Message(NamedTuple):
+    """How one row holds a token's parts. Its ``width`` counts values of the first part's type."""
+
+    width: int
+    part_bytes: list[int]
+    views: list[
+        tuple[torch.dtype, int, int, int]
+    ]  # each part's type, and in values of that its width, stride and start
+
+    def parts_in(self, messages: Tensor) -> list[Tensor]:
+        rows, own = messages.shape[0], messages.dtype
+        return [
+            (messages if dtype is own else messages.view(dtype)).as_strided((rows, width), (stride, 1), start)
+            for dtype, width, stride, start in self.views
+        ]
+
+
+@functools.cache
+def _message(*parts: tuple[int, torch.dtype]) -> _Message:
+    """For parts of these widths and types."""
+    part_bytes = [width * dtype.itemsize for width, dtype in parts]
+    *starts, end = 0, *itertools.accumulate(size + -size % ALIGNMENT for size in part_bytes)
+    views = [
+        (dtype, width, end // dtype.itemsize, start // dtype.itemsize)
+        for (width, dtype), start in zip(parts, starts, strict=True)
+    ]
+    return _Message(end // parts[0][1].itemsize, part_bytes, views)
+
+
 class _Route(NamedTuple):
     group: dist.ProcessGroup
     places: Tensor  # [T, M]: each token's rows, counted from 1, and 0 where it has fewer than M
@@ -37,24 +67,23 @@ class _Route(NamedTuple):
     def dispatch(self, parts: Sequence[Tensor], overlaps: bool) -> Arrival:
         """From the host's wait until the experts start, the device idles. So a token's parts make one message."""
         parts, going, coming = [part.contiguous() for part in parts], sum(self.sent), sum(self.received)
-        sizes = [part.shape[1] * part.itemsize for part in parts]
-        starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
-        padding, width = _padding(coming + self.kept), starts[-1] // parts[0].itemsize
-        outgoing, arrived = parts[0].new_empty(going, width), parts[0].new_empty(coming + self.kept + padding, width)
+        message = _message(*[(part.shape[1], part.dtype) for part in parts])
+        padding = _padding(coming + self.kept)
+        outgoing = parts[0].new_empty(going, message.width)
+        arrived = parts[0].new_empty(coming + self.kept + padding, message.width)
         if kernels.serve(arrived):
             absent = [0] * (3 - len(parts))
             pointers = *map(Tensor.data_ptr, parts), *absent, self.places.data_ptr(), outgoing.data_ptr()
             counts = going, coming, self.kept, padding, *self.places.shape
-            kernels.launch("moecore_write_messages", pointers, arrived, *sizes, *absent, *counts)
+            kernels.launch("moecore_write_messages", pointers, arrived, *message.part_bytes, *absent, *counts)
         else:
-            messages = outgoing.new_zeros(self.num_tokens, width)
-            for part, columns in zip(parts, _columns(messages, parts, starts), strict=True):
+            messages = outgoing.new_zeros(self.num_tokens, message.width)
+            for part, columns in zip(parts, message.parts_in(messages), strict=True):
                 columns.copy_(part)
             self._place(messages, outgoing, arrived[coming:])
-        work = dist.all_to_all_single(
-            arrived.narrow(0, 0, coming), outgoing, self.received, self.sent, self.group, overlaps
-        )
-        views = _columns(arrived, parts, starts)
+        incoming = arrived.as_strided((coming, message.width), (message.width, 1))
+        work = dist.all_to_all_single(incoming, outgoing, self.received, self.sent, self.group, overlaps)
+        views = message.parts_in(arrived)
 
         def arrive() -> list[Tensor]:
             if overlaps:
@@ -83,16 +112,6 @@ class _Route(NamedTuple):
         torch.index_select(messages, 0, tokens[1 : 1 + len(outgoing)], out=outgoing)
         torch.index_select(messages, 0, tokens[1 + len(outgoing) :], out=own[: self.kept])
         own[self.kept :] = 0
-
-
-def _columns(messages: Tensor, parts: Sequence[Tensor], starts: Sequence[int]) -> list[Tensor]:
-    """Where the messages hold each part, from the byte at which it starts."""
-    return [
-        (messages if part.dtype is messages.dtype else messages.view(part.dtype)).narrow(
-            1, start // part.itemsize, part.shape[1]
-        )
-        for part, start in zip(parts, starts, strict=False)
-    ]
 
 
 def _sum_answers(incoming: Tensor, own: Tensor, places: Tensor) -> Tensor:

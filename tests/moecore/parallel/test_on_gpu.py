@@ -110,7 +110,7 @@ def rows_arrive_bit_for_bit(device):
     if device == "cuda":
         torch.cuda.set_device(0)
     rank, size, tokens = dist.get_rank(), dist.get_world_size(), 333
-    for dtype, width in itertools.product(DTYPES, (1, 12, 64)):
+    for dtype, width in itertools.product(DTYPES, (1, 12, 64, 1031)):
         goes = torch.rand(size, size, tokens, device=device) < 0.6  # by sender and receiver
         parts = (
             torch.randn(size, tokens, width, device=device).to(dtype),
