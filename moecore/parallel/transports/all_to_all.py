@@ -28,9 +28,7 @@ class _Message(NamedTuple):
 
     width: int
     part_bytes: list[int]
-    views: list[
-        tuple[torch.dtype, int, int, int]
-    ]  # each part's type, and in values of that its width, stride and start
+    views: list[tuple[torch.dtype, int, int, int]]  # each part's type; its width, stride and start in that type
 
     def parts_in(self, messages: Tensor) -> list[Tensor]:
         rows, own = messages.shape[0], messages.dtype
