@@ -6,6 +6,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import runpy
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -16,6 +17,13 @@ import torch.distributed as dist
 # The ranks are forked from one server, so that torch is imported once. CUDA does not survive a fork.
 _context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 multiprocessing.set_forkserver_preload(["tests.preloaded"])
+# With these and an NCCL_HOSTID of its own, each rank can use the same card.
+_ON_ONE_CARD = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+}
 
 
 def _share_the_cores():
@@ -26,9 +34,7 @@ def _share_the_cores():
 
 
 def _serve(pipe, environment, backend, store, rank, size, timeout):
-    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    # Let several ranks share one card.
-    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
+    os.environ.update(environment, **_ON_ONE_CARD, NCCL_HOSTID=f"rank{rank}")
     _share_the_cores()
     timeout = datetime.timedelta(seconds=timeout)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
@@ -130,3 +136,19 @@ def run_script(size, output, *command):
             (process := running.pop(ended[0])).join()
             assert process.exitcode == 0, output.read_text()
     return output.read_text()
+
+
+def torchrun(size, *command):
+    """What a script prints under torchrun itself. Each rank is told that it has a machine, and so the card, to itself."""
+    alone = 'NCCL_HOSTID=rank$RANK LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 exec "$@"'
+    launcher = "-m", "torch.distributed.run", "--local-addr=127.0.0.1", f"--nproc-per-node={size}", "--no-python"
+    rendezvous = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    finished = subprocess.run(
+        [sys.executable, *launcher, *rendezvous, "sh", "-c", alone, "sh", sys.executable, *command],
+        env=os.environ | _ON_ONE_CARD,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from tests.ranks import launched, run_script
+from tests.ranks import launched, run_script, torchrun
 
 
 @pytest.fixture
@@ -15,9 +15,13 @@ def train_lm(monkeypatch):
     return importlib.import_module("train_lm")
 
 
+def printed_losses(output):
+    return [float(loss) for loss in re.findall(r"^ +\d+ +(\d+\.\d+)", output, re.MULTILINE)]
+
+
 def losses(result):
     assert result.exit_code == 0, result.output
-    return [float(loss) for loss in re.findall(r"^ +\d+ +(\d+\.\d+)", result.stdout, re.MULTILINE)]
+    return printed_losses(result.stdout)
 
 
 def test_learns_pythons_library(train_lm):
@@ -66,7 +70,7 @@ def test_a_killed_run_resumes_at_another_world_size_with_the_same_losses(train_l
 
     output = run_script(3, tmp_path / "second", train_lm.__file__, *arguments)
     assert re.search("Resuming after step [369]", output), output
-    resumed = [float(loss) for loss in re.findall(r"^ +\d+ +(\d+\.\d+)", output, re.MULTILINE)]
+    resumed = printed_losses(output)
     assert resumed == pytest.approx(expected, abs=3e-4)
 
     assert losses(CliRunner().invoke(train_lm.main, arguments)) == resumed  # One process reads it too.
@@ -78,3 +82,13 @@ def test_the_kernels_follow_the_portable_path(train_lm):
     result = CliRunner().invoke(train_lm.main, ["--compare", "--steps", "100"])
     assert losses(result)[-1] < 3
     assert float(re.search(r"largest gap: (.*)%", result.stdout)[1]) < 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("transport", ["all_to_all", "peer"])
+def test_torchrun_follows_one_process(train_lm, transport, size):
+    expected = losses(CliRunner().invoke(train_lm.main, ["--steps", "30"]))
+    found = printed_losses(torchrun(size, train_lm.__file__, "--steps", "30", "--transport", transport))
+    assert found[-1] < found[0] - 1
+    assert found == pytest.approx(expected, rel=0.01)
