@@ -105,6 +105,33 @@ struct GateAndUpColumns {
   }
 };
 
+// Eight outputs from the two vectors of z behind them.
+template <class T>
+__device__ __forceinline__ Floats activate_gated(const Activation& activation, const Floats& first,
+                                                 const Floats& second, bool may_clamp) {
+  Floats values;
+  with_function<T>(activation, [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const Floats& pairs = i < kVector / 2 ? first : second;
+      const float gate = activation.interleaved ? pairs[2 * i % kVector] : first[i];
+      const float up = activation.interleaved ? pairs[2 * i % kVector + 1] : second[i];
+      values[i] = may_clamp ? function(clamp_gate(activation, gate)).value * clamp_up(activation, up)
+                            : function(gate).value * up;
+    }
+  });
+  return values;
+}
+
+template <class T>
+__device__ __forceinline__ Floats activate_ungated(const Activation& activation, Floats values) {
+  with_function<T>(activation, [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) values[i] = function(values[i]).value;
+  });
+  return values;
+}
+
 // The part of z behind eight outputs, as stored. `second` is used only when gated.
 struct Preactivation {
   uint4 first, second;

@@ -24,6 +24,12 @@ __device__ inline uint4 load_last_time(const Element* source) { return __ldcs(re
 
 __device__ inline void store_vector(Element* target, uint4 value) { __stwb(reinterpret_cast<uint4*>(target), value); }
 
+// With no branch, so that the work for several stores is interleaved.
+__device__ inline void store_vector_if(bool exists, Element* target, uint4 v) {
+  asm volatile("{.reg .pred on;\n setp.ne.b32 on, %5, 0;\n @on st.global.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(target),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int(exists)));
+}
+
 // Eight sums of a gradient, at `place` in a matrix.
 template <class T>
 __device__ inline void store_sums(const Gradient& out, int matrix, int64_t place, Floats sums) {

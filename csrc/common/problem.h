@@ -257,6 +257,7 @@ int run(Launcher& launcher, const RowGemm& problem);
 void run_activate(Launcher& launcher, const RowGemm& problem);
 void run_activate_vjp(Launcher& launcher, const RowGemm& problem);
 int run_packed(Launcher& launcher, const RowGemm& problem);
+int run_packed_backward(Launcher& launcher, const RowGemm& problem);
 int run_packed_decode(Launcher& launcher, const RowGemm& problem);
 void run(Launcher& launcher, const WeightGemm& problem, const Combine& beside);
 void run(Launcher& launcher, const Fp8Experts& problem);

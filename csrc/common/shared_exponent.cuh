@@ -19,16 +19,18 @@ class SharedExponent {
   __device__ explicit SharedExponent(float largest) {
     // What would round up to the next power of two counts as that power. From 15, the factor is a normal number.
     const uint32_t exponent = min(255u, max(15u, (__float_as_uint(largest) + (1 << 10)) >> 23));
-    factor_ = __uint_as_float((127 + 13 + 127 - exponent) << 23);
+    factor_ = __uint_as_float((127 + 14 + 127 - exponent) << 23);
     bits_ = exponent % 16 | exponent / 16 << 16;
   }
 
   // Word `index` of the four.
   __device__ uint32_t pack(int index, float low, float high) const {
-    constexpr float kRounder = 1.5f * (1 << 23);  // leaves the nearest integer in the low bits
-    const uint32_t pair =
-        low_halves(__float_as_uint(fmaf(low, factor_, kRounder)), __float_as_uint(fmaf(high, factor_, kRounder)));
-    return (pair << 1 & 0xfffefffeu) | (bits_ >> index & 0x00010001u);
+    // Leaves twice the value plus one, rounded down, in the low bits. Without its last bit that is the nearest integer.
+    constexpr float kRounder = 1.5f * (1 << 23) + 1;
+    uint32_t pair = low_halves(__float_as_uint(__fmaf_rd(low, factor_, kRounder)),
+                               __float_as_uint(__fmaf_rd(high, factor_, kRounder)));
+    asm("lop3.b32 %0, %0, %1, 0x00010001, 0xd8;" : "+r"(pair) : "r"(bits_ >> index));  // each half's last bit
+    return pair;
   }
 
  private:

@@ -5,6 +5,9 @@
 
 #include "common/problem.h"
 
+// For lambdas that hold the sums: behind a call those would live in memory.
+#define MOECORE_INLINE __attribute__((always_inline))
+
 namespace moecore {
 
 constexpr int kVector = 8;

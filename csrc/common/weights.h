@@ -41,6 +41,9 @@ struct Plane {
   int64_t expert_stride;
   int stride, row_shift, column_shift, word_shift;
 
+  // Copies of one word to many places take a turn each, so such rows share its place in shared memory too.
+  __device__ bool is_shared_by_eight_rows() const { return row_shift >= 3; }
+
   __device__ int index(int row, int column) const { return (column >> word_shift) * stride + (row >> row_shift); }
 
   __device__ const uint32_t* at(int expert, int row, int column) const {

@@ -13,7 +13,7 @@ struct Defaults {
   static constexpr int kBits = 4, kPlanes = 1;
   static constexpr bool kRowsShareScale = false;  // each 32 of them do, so one word serves for all
   static constexpr bool kScalesSums = false;      // decode leaves a float32 scale to be applied to each step's sums
-  static constexpr bool kFallsShortByPowerOfTwo = true;
+  static constexpr bool kFallsShortByPowerOfTwo = false;  // so that making it up in 16 bits rounds nothing
 
   __device__ static float shortfall(const Packing&, int /* expert */, int /* row */) { return 1.0f; }
 };
@@ -32,7 +32,7 @@ struct Plain : Defaults {
 template <class T, bool kInBlocks = false, bool kHasExactScales = false>
 struct Fp8 : Defaults {
   static constexpr int kBits = 8;
-  static constexpr bool kRowsShareScale = kInBlocks;
+  static constexpr bool kRowsShareScale = kInBlocks, kFallsShortByPowerOfTwo = true;
 
   __device__ static float shortfall(const Packing&, int, int) { return kShortfallOfMovedBits<T>; }
 
@@ -46,6 +46,8 @@ struct Fp8 : Defaults {
 
 template <class T>
 struct Mxfp4 : Defaults {
+  static constexpr bool kFallsShortByPowerOfTwo = true;
+
   __device__ static float shortfall(const Packing&, int, int) { return kShortfallOfMovedBits<T>; }
 
   template <class Words>
@@ -90,7 +92,10 @@ struct Nvfp4 : Defaults {
 template <class T, bool kIsSimple>
 struct Int4 : Defaults {
   static constexpr int kPlanes = kIsSimple ? 1 : 2;
+  static constexpr bool kFallsShortByPowerOfTwo = true;
   const Packing& packing;
+
+  __device__ explicit Int4(const Packing& given) : packing(given) {}
 
   template <class Words>
   __device__ void decode(const uint32_t* codes, const Words* words, const Place& place, uint32_t (&pairs)[4]) const {
@@ -111,8 +116,7 @@ struct Int4 : Defaults {
       zeros = packing.extra.words ? signed_bytes(words[1].low, words[1].high, group & 3) : zeros;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      uint32_t counted;
-      asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(counted) : "r"(codes[0] >> 4 * j), "n"(both(15)), "n"(kCounter));
+      const uint32_t counted = and_or(codes[0] >> 4 * j, both(15), kCounter);
       const uint32_t whole = multiply_add<T>(counted, kPowerOfTwo<T, 0>, kCounter | kSigns | zeros);
       pairs[j] = kIsSimple ? multiply<T>(whole, narrow) : scaled(whole);
     }
@@ -121,74 +125,94 @@ struct Int4 : Defaults {
 
 template <class T, bool kHasFewSums, bool kHasExactScales = false>
 struct Nf4 : Defaults {
-  static constexpr bool kScalesSums = kHasFewSums, kFallsShortByPowerOfTwo = false;
-  // The tables hold the high and the low bytes of the quantiles times this, which puts them nearest to bfloat16's
-  // values.
-  static constexpr float kStretch = 1.4368975f;
-  uint4 high_bytes, low_bytes;
+  static constexpr bool kScalesSums = kHasFewSums;
+  // The tables hold the quantiles times this, which puts them nearest to the type's values. In bfloat16 they are also
+  // too small by 2^126: there, zero included, an even code and the next have the same high byte.
+  static constexpr float kStretch = kIsBfloat16<T> ? 5.4978993f : 1.4368975f;
+  uint4 high_bytes, low_bytes;  // of the eight even codes, and then of the odd ones
 
   // The format is no part of a table, but keeps ptxas from loading it as a constant for every use.
   __device__ explicit Nf4(const Packing& packing) {
     const auto held = [&](uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
-      const uint32_t zero = (int(packing.format) - int(Format::kNf4)) * lane_index();
+      const uint32_t zero = (int(packing.format) - int(Format::kNf4)) * opaque(lane_index());
       return uint4{a + zero, b + zero, c + zero, d + zero};
     };
-    high_bytes = kIsBfloat16<T> ? held(0xbfbfbfbf, 0x00bebebe, 0x3e3e3e3d, 0x3f3f3f3f)
-                                : held(0xb8babcbd, 0x00b0b4b6, 0x3735332f, 0x3d3c3a39);
-    low_bytes = kIsBfloat16<T> ? held(0x114180b8, 0x000688d1, 0xf9b56dea, 0xb8854f22)
-                               : held(0x8a0900bf, 0x00303f8a, 0xc5a96651, 0xbf287811);
+    high_bytes = kIsBfloat16<T> ? held(0x80808181, 0x01010000, 0x80808181, 0x01010000)
+                                : held(0xb0b6babd, 0x3c39352f, 0x00b4b8bc, 0x3d3a3733);
+    low_bytes = kIsBfloat16<T> ? held(0x40c839b0, 0x7e1bad38, 0x00820b75, 0xb046ee71)
+                               : held(0x308a09bf, 0x2811a951, 0x003f8a00, 0xbf78c566);
   }
 
-  __device__ static float shortfall(const Packing&, int, int) { return 1.0f / kStretch; }
+  __device__ static float shortfall(const Packing&, int, int) {
+    return (kScalesSums ? 1.0f : kShortfallOfMovedBits<T>) / kStretch;
+  }
 
   template <class Words>
   __device__ void decode(const uint32_t* codes, const Words* words, const Place&, uint32_t (&pairs)[4]) const {
     // In this order of codes, four selectors make the two halves of two pairs.
     const uint32_t swapped = __byte_perm(codes[0], 0, 0x3120);
-    const uint32_t places = swapped & 0x77777777u, sides = (swapped >> 1 & 0x44444444u) | 0x32103210u;
+    const uint32_t places = swapped >> 1 & 0x77777777u, sides = and_or(swapped << 2, 0x44444444u, 0x32103210u);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t place = half ? __umulhi(places, 1 << 16) : places, side = half ? __umulhi(sides, 1 << 16) : sides;
+      const uint32_t place = places >> 16 * half, side = sides >> 16 * half;
       const auto look_up = [&](uint4 table) {
         return pick_bytes(pick_bytes(table.x, table.y, place), pick_bytes(table.z, table.w, place), side);
       };
-      const uint32_t low = look_up(low_bytes), high = look_up(high_bytes);
+      const uint32_t low = look_up(low_bytes);
+      const uint32_t high = kIsBfloat16<T> ? pick_bytes(high_bytes.x, high_bytes.y, place) : look_up(high_bytes);
       pairs[2 * half] = pick_bytes(low, high, 0x6240);
       pairs[2 * half + 1] = pick_bytes(low, high, 0x7351);
     }
 #pragma unroll
-    for (int j = 0; j < 4 && !kScalesSums; ++j) pairs[j] = Factor<T, kHasExactScales>::of(words[0], 1.0f)(pairs[j]);
+    for (int j = 0; j < 4; ++j) {
+      if (!kScalesSums) pairs[j] = Factor<T, kHasExactScales>::of(words[0], kIsBfloat16<T> ? 0x1p94f : 1.0f)(pairs[j]);
+      if (kScalesSums && kIsBfloat16<T>) pairs[j] = multiply<T>(pairs[j], kPowerOfTwo<Bfloat16, 126>);
+    }
   }
 };
 
-// Each variant is another copy of the product to compile, so the cheaper ones for common scales are only for a product
-// that decoding holds back (kIsShortOfTime).
+// Names a decoder, on the host too.
+template <class F>
+struct Choice {
+  using Decoder = F;
+
+  __device__ static F make(const Packing& packing) {
+    if constexpr (std::is_empty_v<F>) {
+      return {};
+    } else {
+      return F(packing);
+    }
+  }
+};
+
+// Calls body with a Choice. Each is another copy of the product to compile, so the cheaper ones for common scales are
+// only for a product that decoding holds back (kIsShortOfTime).
+#pragma nv_exec_check_disable
 template <class T, bool kTransposed, bool kHasFewSums, bool kIsShortOfTime, class Body>
-__device__ __forceinline__ void with_format(const Packing& packing, Body body) {
+__host__ __device__ __forceinline__ void with_format(const Packing& packing, Body body) {
   const bool has_own_type = packing.scale_type == (kIsBfloat16<T> ? ScaleType::kBfloat16 : ScaleType::kFloat16);
   switch (packing.format) {
     case Format::kFp8:
       if constexpr (kIsShortOfTime) {
         const bool in_blocks = !kTransposed || packing.scales.row_shift >= 5;
-        if (kIsBfloat16<T> && in_blocks && has_own_type) return body(Fp8<T, kTransposed, true>{});
-        if (kTransposed && in_blocks) return body(Fp8<T, kTransposed>{});
+        if (kIsBfloat16<T> && in_blocks && has_own_type) return body(Choice<Fp8<T, kTransposed, kIsBfloat16<T>>>{});
+        if (kTransposed && in_blocks) return body(Choice<Fp8<T, kTransposed>>{});
       }
-      return body(Fp8<T>{});
+      return body(Choice<Fp8<T>>{});
     case Format::kMxfp4:
-      return body(Mxfp4<T>{});
+      return body(Choice<Mxfp4<T>>{});
     case Format::kNvfp4:
       if constexpr (kTransposed) {
-        if (!kIsShortOfTime || packing.extra.row_shift < Plane::kWhole) return body(Nvfp4<T, true>{});
+        if (!kIsShortOfTime || packing.extra.row_shift < Plane::kWhole) return body(Choice<Nvfp4<T, true>>{});
       }
-      return body(Nvfp4<T, false>{});
+      return body(Choice<Nvfp4<T, false>>{});
     case Format::kInt4:
-      return has_own_type && !packing.extra.words ? body(Int4<T, true>{{}, packing})
-                                                  : body(Int4<T, false>{{}, packing});
+      return has_own_type && !packing.extra.words ? body(Choice<Int4<T, true>>{}) : body(Choice<Int4<T, false>>{});
     default:
       if constexpr (kIsShortOfTime && kIsBfloat16<T>) {
-        if (has_own_type) return body(Nf4<T, false, true>(packing));
+        if (has_own_type) return body(Choice<Nf4<T, false, true>>{});
       }
-      return body(Nf4<T, kHasFewSums>(packing));
+      return body(Choice<Nf4<T, kHasFewSums>>{});
   }
 }
 

@@ -26,6 +26,12 @@ __device__ inline uint32_t multiply(uint32_t a, uint32_t b) {
   return multiply_add<T>(a, b, kSigns);
 }
 
+// (value & mask) | bits, in one instruction. With two constants the compiler would take two.
+__device__ inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(bits));
+  return value;
+}
+
 // As __byte_perm, but a selector with its fourth bit set repeats the byte's sign.
 __device__ inline uint32_t pick_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(selectors));
@@ -68,8 +74,10 @@ class Factor {
     if (kHasRest) rest_ = pack<T>(low - unpack<T>(leading_).x, high - unpack<T>(leading_).y);
   }
 
+  // `times` is a power of two.
   template <class Words>
   __device__ static Factor of(Words floats, float times) {
+    if (kIsExact) return Factor(multiply<T>(high_halves(floats.low, floats.high), both(__float_as_uint(times) >> 16)));
     return {__uint_as_float(floats.low) * times, __uint_as_float(floats.high) * times};
   }
 
@@ -78,6 +86,8 @@ class Factor {
   }
 
  private:
+  __device__ explicit Factor(uint32_t exact) : leading_(exact) {}
+
   static constexpr bool kHasRest = kIsBfloat16<T> && !kIsExact;
   uint32_t leading_, rest_;
 };

@@ -8,21 +8,12 @@ namespace moecore::packed {
 
 // Each warp makes 32 columns of the output for all the tile's rows, from 64 of a step's summed columns.
 // Backward the sum runs over the weights' rows, so the product is transposed.
-// With kHasCopiers, as many warps again do the copying.
-template <int kWarpsAcross, int kWarpsInDepth, int kRingBytes, bool kIsTransposed, bool kHasCopiers = false>
+template <int kWarpsAcross, int kWarpsInDepth, int kRingBytes, bool kIsTransposed>
 struct Shape {
   static constexpr int kN = 32 * kWarpsAcross, kK = 64 * kWarpsInDepth, kThreads = 32 * kWarpsAcross * kWarpsInDepth;
-  static constexpr int kSharedBytes = kRingBytes, kResultStride = kN + 4;
+  static constexpr int kSharedBytes = kRingBytes, kResultStride = kN + 4, kEpilogueBatch = 1;
   static constexpr bool kTransposed = kIsTransposed;
   static constexpr int kWeightRows = kTransposed ? kK : kN, kWeightColumns = kTransposed ? kN : kK;
-
-  static constexpr bool kCopiers = kHasCopiers;
-
-  // The whole block, which shares the epilogue. The copiers are its first kThreads.
-  struct Block {
-    static constexpr int kN = Shape::kN, kThreads = Shape::kThreads * (kCopiers ? 2 : 1),
-                         kResultStride = Shape::kResultStride, kEpilogueBatch = 1;
-  };
 
   __device__ static int across() { return threadIdx.x / 32 % kWarpsAcross; }
   __device__ static int deep() { return kWarpsInDepth > 1 ? threadIdx.x / 32 / kWarpsAcross : 0; }
@@ -43,9 +34,6 @@ struct Stage {
     return 4 * (column / 64 * S::kWeightRows + row / 32 * 32 + within);
   }
 
-  // Copies of one word to many places take a turn each, so where eight rows share a word, they share its place too.
-  __device__ static bool is_shared(const Packing& packing, int plane) { return packing.plane(plane).row_shift >= 3; }
-
   using Words = formats::ScaleWords<!S::kTransposed>;
 
   // Where this lane reads in the first half of a step.
@@ -56,7 +44,7 @@ struct Stage {
     const int row = S::kTransposed ? 64 * S::deep() : 32 * S::across(), lane = lane_index();
     codes_offset = opaque(swizzled<kLineVectors>(row + lane, column / 32 * kRunVectors));
     for (int plane = 0; plane < F::kPlanes; ++plane) {
-      const int own = is_shared(packing, plane) ? 0 : S::kTransposed ? lane % 4 * 2 : lane / 4;
+      const int own = packing.plane(plane).is_shared_by_eight_rows() ? 0 : S::kTransposed ? lane % 4 * 2 : lane / 4;
       word_offsets[plane] = opaque(word_offset(row + own, column));
     }
   }
@@ -116,8 +104,8 @@ class WeightCopies {
     word_row_ = opaque(row_at(threadIdx.x % S::kWeightRows));
     for (int i = 0; i < F::kPlanes; ++i) {
       planes_[i] = opaque(packing_.plane(i).at(expert, 0, 0));
-      copies_word_[i] =
-          packing_.plane(i).words && (!Layout::is_shared(packing_, i) || threadIdx.x % 8 < (S::kTransposed ? 2 : 1));
+      copies_word_[i] = packing_.plane(i).words &&
+                        (!packing_.plane(i).is_shared_by_eight_rows() || threadIdx.x % 8 < (S::kTransposed ? 2 : 1));
     }
   }
 

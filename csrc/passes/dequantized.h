@@ -8,22 +8,8 @@
 
 namespace moecore {
 
-// From about so many rows for each expert, it pays to decode only once. That is sooner with a costlier decoder, and
-// with faster memory: all but the H100 have a bus of more than 5,120 bits.
-inline int break_even_rows(const MoecoreCall& call, const MoecoreProjection& projection) {
-  int bus_bits = 0;
-  cudaDeviceGetAttribute(&bus_bits, cudaDevAttrGlobalMemoryBusWidth, int(call.device));
-  const bool is_fast = bus_bits > 5120;
-  const Format format = Format(projection.format);
-  const ScaleType own_type = call.is_bfloat16 ? ScaleType::kBfloat16 : ScaleType::kFloat16;
-  if (format == Format::kNf4) return is_fast ? 320 : 416;
-  if (format == Format::kNvfp4 || (format != Format::kMxfp4 && ScaleType(projection.scale_type) != own_type))
-    return is_fast ? 448 : 640;
-  return is_fast ? 640 : 768;
-}
-
 struct DequantizedScratch {
-  int* counts;  // of each expert's progress in both of a pass's products
+  int* counts;  // for both of a pass's products: each expert's progress, and each batch's work counter
   int64_t count_size;
   Element* matrices;
 };
@@ -31,13 +17,15 @@ struct DequantizedScratch {
 class Dequantizer {
  public:
   // Of the scratch, for matrices of rows by columns. Zero where decoding in the product's loop is better.
-  static int64_t scratch_elements(int break_even_rows, int experts, int most_rows, int rows, int columns) {
+  static int64_t scratch_elements(Format format, int experts, int most_rows, int rows, int columns) {
     constexpr int64_t kMostElements = 255 << 20;
+    // From about so many rows for each expert, it pays to decode only once.
+    const int64_t break_even_rows = format == Format::kNf4 ? 1000 : 1500;
     const int64_t matrix = matrix_elements(rows, columns);
     if (matrix > kMostElements) return 0;
     const int batch = ceil_div(experts, ceil_div(experts, int(kMostElements / matrix)));
     // Nothing runs beside the decoding of a batch's first expert.
-    const int64_t fewest_rows = int64_t(break_even_rows) * (batch + 1) / batch;
+    const int64_t fewest_rows = break_even_rows * (batch + 1) / batch;
     return most_rows < fewest_rows * experts ? 0 : batch * matrix;
   }
 
@@ -59,8 +47,8 @@ class Dequantizer {
                                          batch.plan.offsets, scratch_.matrices, scratch_.counts});
       batch.packing = {};
       batch.b = {{Weights{scratch_.matrices, matrix, matrix / rows, problem.k_major()}}};
-      batch.work_counter = scratch_.counts + 1;  // which lies unused between two counts
-      scratch_.counts += batch.plan.experts * Progress::kStride;
+      batch.work_counter = scratch_.counts + batch.plan.experts * Progress::kStride;
+      scratch_.counts = batch.work_counter + Progress::kStride;
       if (batch.bias) batch.bias += int64_t(first) * problem.b_width();
       batch.adapter.b.data += first * batch.adapter.b.expert_stride;
       tile_columns = family_.plain(launcher_, batch);

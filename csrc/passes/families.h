@@ -13,7 +13,7 @@ namespace moecore {
 // A product of rows returns how many columns its tiles have.
 struct Family {
   int tile_rows;
-  bool lists_tiles;  // otherwise only the packed and the thin products need the plan's list
+  bool lists_tiles;  // otherwise only the thin products need the plan's list
   bool cuts_depth;   // its plain product can
   int (*plain)(Launcher&, const RowGemm&);
   int (*packed)(Launcher&, const RowGemm&);

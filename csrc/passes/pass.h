@@ -55,8 +55,7 @@ class Pass {
         backward_(backward),
         work_counters_(work_counters) {
     // Half a pass does not know what the other half will need.
-    const auto is_plain = [](const MoecoreProjection& each) { return each.runs && !each.format && !each.rank; };
-    const bool lists_tiles = family_.lists_tiles || !is_plain(call.first) || !is_plain(call.second);
+    const bool lists_tiles = family_.lists_tiles || sizes_.rank > 0 || !call.first.runs || !call.second.runs;
     Arena arena(call.keeps ? call.plan : unkept_plan, sizeof(int));
     const int tile_rows =
         takes_short_tiles(call, sizes_.experts, sizes_.rows) ? sm80::kShortTileRows : family_.tile_rows;

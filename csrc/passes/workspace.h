@@ -67,14 +67,14 @@ inline int64_t dequantized_elements(const MoecoreCall& call, const MoecoreProjec
   if (!call.is_hopper || !projection.format || (call.fp8_activations && !call.keeps)) return 0;
   const Sizes sizes(call);
   const bool is_first = &projection == &call.first;
-  return Dequantizer::scratch_elements(break_even_rows(call, projection), sizes.experts, sizes.rows,
+  return Dequantizer::scratch_elements(Format(projection.format), sizes.experts, sizes.rows,
                                        is_first ? sizes.z_width : sizes.hidden,
                                        is_first ? sizes.hidden : sizes.intermediate);
 }
 
 inline DequantizedScratch take_dequantized(Arena& arena, const MoecoreCall& call) {
   const int64_t elements = std::max(dequantized_elements(call, call.first), dequantized_elements(call, call.second));
-  const int64_t counts = elements ? 2 * call.experts * Progress::kStride : 0;
+  const int64_t counts = elements ? 2 * 2 * call.experts * Progress::kStride : 0;
   return {arena.take<int>(counts), counts, arena.take<Element>(elements)};
 }
 

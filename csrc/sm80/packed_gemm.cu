@@ -7,7 +7,7 @@ template <bool kTransposed>
 static int launch_packed(Launcher& launcher, const RowGemm& problem) {
   using S = packed::Shape<4, 1, 80 * 1024, kTransposed>;
   constexpr int kFewRows = kTransposed ? kTileRows : 48;
-  return packed::launch<S, packed::MmaEngine, kFewRows, kTileRows, 2>(launcher, problem);
+  return packed::launch<S, kFewRows, kTileRows, 2>(launcher, problem);
 }
 
 int run_packed(Launcher& launcher, const RowGemm& problem) {

@@ -94,12 +94,8 @@ struct RowEpilogue {
     const Floats bias = bias_at(column);
 #pragma unroll 1
     for (int row = Share::row(0); row < tile.rows; row += Share::kRowsPerPass) {
-      Floats values = preactivation(row, Share::column(), column, bias);
-      with_function<T>(problem.activation, [&](auto function) {
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) values[i] = function(values[i]).value;
-      });
-      store(row, column, values);
+      const Floats z = preactivation(row, Share::column(), column, bias);
+      store(row, column, moecore::activate_ungated<T>(problem.activation, z));
     }
   }
 
@@ -116,18 +112,7 @@ struct RowEpilogue {
     for (int row = Share::row(0); row < tile.rows; row += Share::kRowsPerPass) {
       const Floats first = preactivation(row, in_tile.first, in_z.first, first_bias);
       const Floats second = preactivation(row, in_tile.second, in_z.second, second_bias);
-      Floats values;
-      with_function<T>(activation, [&](auto function) {
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) {
-          const Floats& pairs = i < kVector / 2 ? first : second;
-          const float gate = activation.interleaved ? pairs[2 * i % kVector] : first[i];
-          const float up = activation.interleaved ? pairs[2 * i % kVector + 1] : second[i];
-          values[i] = kIsSwiglu ? function(gate).value * up
-                                : function(clamp_gate(activation, gate)).value * clamp_up(activation, up);
-        }
-      });
-      store(row, column, values);
+      store(row, column, moecore::activate_gated<T>(activation, first, second, !kIsSwiglu));
     }
   }
 

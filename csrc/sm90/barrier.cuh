@@ -17,6 +17,13 @@ __device__ inline uint32_t address_in_block(const void* local, uint32_t rank) {
   return address;
 }
 
+// True in one lane of a whole warp. ptxas knows that, and needs no loop over the lanes for the copy engine.
+__device__ inline bool is_elected() {
+  uint32_t elected;
+  asm volatile("{.reg .pred on;\n elect.sync _|on, 0xffffffff;\n selp.b32 %0, 1, 0, on;}" : "=r"(elected));
+  return elected;
+}
+
 // Orders no memory accesses.
 __device__ inline void sync_cluster() {
   __syncwarp();

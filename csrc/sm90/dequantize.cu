@@ -100,7 +100,8 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(32 * kD
   const uint32_t lines = shared_address(staging) + warp_index() * kChunkBytes;
   const uint32_t last_run = problem.rows * job.runs_of_row - 1;
   int* unreported = nullptr;
-  formats::with_format<T, false, true, false>(problem.packing, [&](auto format) {
+  formats::with_format<T, false, true, false>(problem.packing, [&](auto choice) {
+    auto format = choice.make(problem.packing);
 #pragma unroll 1
     for (uint32_t chunk = blockIdx.x * kDequantizeWarps + warp_index(); chunk < end;
          chunk += chunk < first_chunks ? warps : staying * kDequantizeWarps) {

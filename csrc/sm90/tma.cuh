@@ -9,20 +9,22 @@
 
 namespace moecore::sm90 {
 
-// Three dimensions, the adjacent one first, moved in boxes of one panel's width. What lies outside reads as zero, and
-// is not written.
+// Three dimensions, the adjacent one first, moved in swizzled boxes that are a panel wide, or a half or a quarter of
+// one. What lies outside reads as zero, and is not written.
 inline CUtensorMap make_map(Launcher& launcher, const Element* data, std::array<int64_t, 3> sizes,
-                            std::array<int64_t, 2> strides, int box_rows) {
+                            std::array<int64_t, 2> strides, int box_rows, int box_columns = kPanel) {
   static const auto encode = driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const auto type = launcher.is_bfloat16() ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   const cuuint64_t extents[] = {cuuint64_t(sizes[0]), cuuint64_t(sizes[1]), cuuint64_t(sizes[2])};
   const cuuint64_t bytes[] = {strides[0] * sizeof(Element), strides[1] * sizeof(Element)};
-  const cuuint32_t box[] = {kPanel, cuuint32_t(box_rows), 1}, unit_steps[] = {1, 1, 1};
+  const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows), 1}, unit_steps[] = {1, 1, 1};
+  const auto swizzle = box_columns == kPanel       ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : box_columns == kPanel / 2 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                   : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map{};
-  const bool made =
-      encode && encode(&map, type, 3, const_cast<Element*>(data), extents, bytes, box, unit_steps,
-                       CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  const bool made = encode && encode(&map, type, 3, const_cast<Element*>(data), extents, bytes, box, unit_steps,
+                                     CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
   if (!made) launcher.check(cudaErrorInvalidValue, "describing a tensor to the copy engine");
   return map;
 }

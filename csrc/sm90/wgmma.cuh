@@ -53,11 +53,11 @@ __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync
 #define MOECORE_FIRST_SUMS                                                 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define MOECORE_LEFT_SUMS                                                                \
-  MOECORE_FIRST_SUMS                                                                     \
-      ", "                                                                               \
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MOECORE_LEFT_SUMS                                                            \
+  MOECORE_FIRST_SUMS                                                                 \
+  ", "                                                                               \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define MOECORE_RIGHT_SUMS                                                                       \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
@@ -104,28 +104,36 @@ __device__ __forceinline__ void start_products(Accumulators& sums, uint32_t a_pa
   commit_products();
 }
 
-// 64 rows from registers by as many columns as there are sums for, over 16 summed columns.
-template <class T, int kCount>
-__device__ __forceinline__ void start_from_registers(float (&values)[kCount], const uint32_t (&a)[4], uint64_t b) {
+// 64 rows from registers by kColumns columns, over 16 summed columns.
+template <class T, int kColumns>
+__device__ __forceinline__ void start_from_registers(float* values, const uint32_t (&a)[4], uint64_t b) {
+#define MOECORE_OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
 #define MOECORE_FROM_REGISTERS(type)                                                                 \
-  if constexpr (kCount == 64) {                                                                      \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" MOECORE_LEFT_SUMS \
-                 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"                                         \
-                 : MOECORE_64(0)                                                                     \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                              \
-  } else {                                                                                           \
+  if constexpr (kColumns == 64) {                                                                    \
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" MOECORE_FIRST_SUMS \
                  "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"                                         \
                  : MOECORE_16(0), MOECORE_16(16)                                                     \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                              \
+                 : MOECORE_OPERANDS);                                                                \
+  } else if constexpr (kColumns == 128) {                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" MOECORE_LEFT_SUMS \
+                 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"                                         \
+                 : MOECORE_64(0)                                                                     \
+                 : MOECORE_OPERANDS);                                                                \
+  } else {                                                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n176k16.f32." type "." type " {" MOECORE_LEFT_SUMS \
+                 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"  \
+                 ", %80, %81, %82, %83, %84, %85, %86, %87}, {%88, %89, %90, %91}, %92, 1, 1, 1, 0;" \
+                 : MOECORE_64(0), MOECORE_16(64), MOECORE_4(80), MOECORE_4(84)                       \
+                 : MOECORE_OPERANDS);                                                                \
   }
-  static_assert(kCount == 64 || kCount == 32);
+  static_assert(kColumns == 64 || kColumns == 128 || kColumns == 176);
   if constexpr (kIsBfloat16<T>) {
     MOECORE_FROM_REGISTERS("bf16")
   } else {
     MOECORE_FROM_REGISTERS("f16")
   }
 #undef MOECORE_FROM_REGISTERS
+#undef MOECORE_OPERANDS
 }
 
 // One step of FP8 codes for 128 columns, which overwrites the values.

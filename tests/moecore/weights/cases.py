@@ -10,6 +10,8 @@ CHECKPOINTS = {
     "fp8-channel": ("fp8", (1, 0), torch.bfloat16),
     "fp8-tensor": ("fp8", (-2, 0), torch.float16),
     "fp8-odd-blocks": ("fp8", (24, 192), torch.float32),
+    "fp8-three-rows": ("fp8", (3, 64), torch.bfloat16),
+    "fp8-four-rows": ("fp8", (4, 128), torch.float32),
     "mxfp4": ("mxfp4", (1, 32), torch.uint8),
     "nvfp4": ("nvfp4", (1, 16), torch.float8_e4m3fn),
     "int4": ("int4", (1, 32), torch.bfloat16),

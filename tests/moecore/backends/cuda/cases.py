@@ -149,7 +149,7 @@ def poisoned(function, *arguments, **options):
 
 # Few rows for each expert take the decode kernels, and many take the large tiles. No width is a whole tile.
 DECODE, LARGE = (37, 328, 200, 7, 3), (701, 328, 264, 5, 3)
-LONG = (3701, 328, 200, 13, 3)  # Hopper decodes quantised weights beside these products.
+LONG = (3701, 328, 200, 6, 3)  # Hopper decodes quantised weights beside these products.
 HALF_TYPES, EITHER = (torch.bfloat16, torch.float16), (False, True)
 
 LAYOUTS = [

@@ -48,22 +48,25 @@ def test_biases_activations_and_mixed_formats(kinds, options, sizes):
     assert_right_and_repeatable(Variant(Case(*sizes, biased=True, routing="holes", **options), kinds))
 
 
-@pytest.mark.parametrize("dtype", cases.HALF_TYPES, ids=str)
-def test_nf4_on_whole_tiles_that_decode_in_their_loop(dtype):
-    """`LARGE` has so many rows that Hopper decodes this format beside the product."""
-    assert_right_and_repeatable(Variant(Case(301, *LARGE[1:], dtype=dtype), ("nf4", "nf4")))
+@pytest.mark.parametrize("kinds", [("nf4", "fp8"), ("fp8-channel", "nvfp4")], ids=str)
+def test_every_number_of_rows(kinds):
+    """Expert e has e rows, which meets every height of a tile and every way to cut rows into tiles."""
+    ids = torch.arange(600, device="cuda").repeat_interleave(torch.arange(600, device="cuda"))
+    variant = Variant(Case(len(ids), 136, 72, 600, 1), kinds)
+    variant.inputs["expert_ids"][:, 0] = ids[torch.randperm(len(ids), device="cuda")]
+    assert_right_and_repeatable(variant)
 
 
 @pytest.mark.parametrize("routing", ["one", "holes"])
 def test_weights_too_large_to_decode_at_once(routing):
     """On Hopper, w_in takes two unequal batches of experts."""
-    case = Case(4000, 4104, 4136, 9, 2, biased=True, routing=routing)
+    case = Case(6000, 4104, 4136, 9, 2, biased=True, routing=routing)
     assert_right_and_repeatable(Variant(case, ("nf4", "int4"), (8, 8)))
 
 
 def test_two_streams_decode_and_multiply_at_once():
     """A product waits for its own decoding alone, so neither blocks the other, whatever share of the GPU it gets."""
-    variants = [Variant(Case(6000, 1024, 512, 16, 4), (kind, kind)) for kind in ("nf4", "fp8")]
+    variants = [Variant(Case(7000, 1024, 512, 16, 4), (kind, kind)) for kind in ("nf4", "fp8")]
     expected, found = [variant.results() for variant in variants], []
     streams = [torch.cuda.Stream() for _ in variants]
     torch.cuda.synchronize()
@@ -78,7 +81,7 @@ def test_two_streams_decode_and_multiply_at_once():
         assert_same(results, alone)
 
 
-@pytest.mark.parametrize("tokens", [8, 512, 4096])
+@pytest.mark.parametrize("tokens", [8, 128, 512, 4096, 8192])
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_output_is_within_four_thousandths(format, tokens):
     inputs = Case(tokens, 1024, 512, 16, 4).inputs()

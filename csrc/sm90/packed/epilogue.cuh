@@ -1,0 +1,208 @@
+// What becomes of a warpgroup's finished sums. They pass through shared memory a part at a time, after which each
+// thread has one vector's columns in several rows.
+//
+// The warpgroup multiplies nothing meanwhile, and has only one warp on each scheduler. So a part's rows are worked on
+// together, with no branch between them.
+#pragma once
+
+#include "common/activation.cuh"
+#include "common/shared_exponent.cuh"
+#include "sm90/packed/block.cuh"
+
+namespace moecore::sm90::packed {
+
+// Calls body with `top` as a constant, since registers have no index. Where it is the first part's, it does nothing.
+template <int kPartRows, int kTop = kPartRows, class Body>
+__device__ __forceinline__ void at_later_part(int top, Body body) {
+  if constexpr (kTop < kMostRows) top == kTop ? body(kTop) : at_later_part<kPartRows, kTop + kPartRows>(top, body);
+}
+
+template <class T>
+class TileWriter {
+ public:
+  __device__ TileWriter(const RowGemm& problem, const Tile& tile, int column_tile, const void* staging)
+      : problem_(problem),
+        tile_(tile),
+        column_tile_(column_tile),
+        thread_(opaque(threadIdx.x) % 128),
+        staging_(shared_address(staging)) {}
+
+  template <bool kBackward>
+  __device__ __forceinline__ void run(const Sums& sums) const {
+    using Kind = ActivationKind;
+    const Activation& activation = problem_.activation;
+    if (problem_.epilogue == Epilogue::kStore) return store(sums);
+    if constexpr (kBackward) {
+      if (activation.kind() == Kind::kSwiglu) return activate_vjp(sums, activation.of_kind<Kind::kSwiglu>());
+      activate_vjp(sums, activation);
+    } else {
+      if (activation.kind() == Kind::kSwiglu) return activate<true>(sums, activation.of_kind<Kind::kSwiglu>(), false);
+      activation.gated ? activate<true>(sums, activation, true) : activate<false>(sums, activation, false);
+    }
+  }
+
+ private:
+  static constexpr int kFloatRows = 32, kFloatStride = 4 * kGroupColumns + 16;
+  static constexpr int kElementRows = 64, kElementStride = 2 * kGroupColumns + 16;
+
+  // The halves of a vector trade places in every other line, so that eight lanes' first halves cover all the banks.
+  __device__ uint32_t float_place(int row, int column) const {
+    return staging_ + row * kFloatStride + 4 * (column ^ (column >> 3 & 4));
+  }
+
+  // Calls body(top, vectors) for each part. Vector i is in the row `row + i / kInRow * kRowsApart` of the part, at
+  // columns[i % kInRow].
+  template <int kInRow, class Body>
+  __device__ __forceinline__ void in_parts(const Sums& sums, int row, const int (&columns)[kInRow], Body body) const {
+    constexpr int kRowsApart = 8 * kInRow;
+    const uint32_t corner = float_place(thread_ % 4 * 2, thread_ / 32 * 32 + thread_ % 32 / 4);
+    const auto stage = [&](int top) MOECORE_INLINE {
+#pragma unroll
+      for (int i = 0; i < kFloatRows; ++i) {
+        if (top + i >= kMostRows) continue;
+        const int strip = i % 2, sum = i / 2;
+        const int offset = (sum / 4 * 8 + sum % 2) * kFloatStride + 4 * (16 * strip + sum / 2 % 2 * 8);
+        asm volatile("st.shared.f32 [%0], %1;" ::"r"(corner + offset), "f"(sums[strip][top / 2 + sum]) : "memory");
+      }
+    };
+    stage(0);
+#pragma unroll 1
+    for (int top = 0; top < tile_.rows; top += kFloatRows) {
+      sync_warpgroup();
+      Floats vectors[4];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const uint32_t place = float_place(row, columns[i / 2 % kInRow] + i % 2 * 4);
+        const uint4 half = read_shared(place + i / 2 / kInRow * kRowsApart * kFloatStride);
+        memcpy(vectors[i / 2].value + i % 2 * 4, &half, sizeof half);
+      }
+      sync_warpgroup();
+      at_later_part<kFloatRows>(top + kFloatRows, stage);
+      body(top, vectors);
+    }
+  }
+
+  // Quantised products always share exponents.
+  __device__ __forceinline__ void store(const Sums& sums) const {
+    const int row = thread_ / 16, in_tile = thread_ % 16 * kVector, column = column_tile_ * kGroupColumns + in_tile;
+    const int rows = column < problem_.n ? tile_.rows - row : 0;
+    Element* out = problem_.out + int64_t(tile_.first_row + row) * problem_.n + column;
+    in_parts(sums, row, {in_tile}, [&](int top, const Floats(&vectors)[4]) MOECORE_INLINE {
+#pragma unroll
+      for (int i = 0; i < 4; ++i, out += 8 * problem_.n) {
+        store_vector_if(top + 8 * i < rows, out, pack_with_shared_exponent(vectors[i]));
+      }
+    });
+  }
+
+  template <bool kGated>
+  __device__ __forceinline__ void activate(const Sums& sums, const Activation& activation, bool may_clamp) const {
+    constexpr int kInRow = kGated ? 2 : 1, kOutputs = kGroupColumns / kInRow, kVectors = kOutputs / kVector;
+    constexpr int kRowsApart = 8 * kInRow;
+    const int row = thread_ / kVectors, in_tile = thread_ % kVectors * kVector;
+    const int column = column_tile_ * kOutputs + in_tile, rows = column < problem_.n ? tile_.rows - row : 0;
+    const GateAndUpColumns staged(activation, in_tile, kOutputs), in_z(activation, column, problem_.n);
+    Element* out = problem_.out + int64_t(tile_.first_row + row) * problem_.n + column;
+    Element* z = problem_.z + int64_t(tile_.first_row + row) * kInRow * problem_.n + in_z.first;
+    const auto finish = [&](int top, const Floats(&vectors)[4]) MOECORE_INLINE {
+      if (problem_.z) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          store_vector_if(top + i / kInRow * kRowsApart < rows, z + i % kInRow * (in_z.second - in_z.first),
+                          pack<T>(vectors[i]));
+          if (i % kInRow == kInRow - 1) z += kRowsApart * kInRow * problem_.n;
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 4; i += kInRow, out += kRowsApart * problem_.n) {
+        const Floats values = kGated ? activate_gated<T>(activation, vectors[i], vectors[i | 1], may_clamp)
+                                     : activate_ungated<T>(activation, vectors[i]);
+        store_vector_if(top + 8 * i < rows, out, pack<T>(values));
+      }
+    };
+    if constexpr (kGated) {
+      in_parts(sums, row, {staged.first, staged.second}, finish);
+    } else {
+      in_parts(sums, row, {in_tile}, finish);
+    }
+  }
+
+  // The sums wait in 16 bits, which leaves registers for z to be asked for kAhead passes of eight rows early.
+  __device__ __forceinline__ void activate_vjp(const Sums& sums, const Activation& activation) const {
+    constexpr int kAhead = 2;  // More are no faster, and bringing z into L2 first is slower.
+    uint32_t waiting[kMostRows / 8][4];
+#pragma unroll
+    for (int i = 0; i < kMostRows / 2; ++i) {
+      const float* pair = sums[i / 2 % 2] + i / 4 * 4 + i % 2 * 2;
+      waiting[i / 4][i % 4] = opaque(pack<T>(pair[0], pair[1]));
+    }
+    const uint32_t corner = staging_ + thread_ % 8 * kElementStride + 2 * kVector * (thread_ / 8);
+    const auto stage = [&](int top) MOECORE_INLINE {
+#pragma unroll
+      for (int row = 0; row < kElementRows; row += 8) {
+        if (top + row >= kMostRows) continue;
+        const uint32_t* four = waiting[(top + row) / 8];
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                     :
+                     : "r"(corner + row * kElementStride), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
+                     : "memory");
+      }
+    };
+    stage(0);
+
+    const int row = thread_ / 16, in_tile = thread_ % 16 * kVector, column = column_tile_ * kGroupColumns + in_tile;
+    const int first_row = tile_.first_row + row, rows = column < problem_.n ? tile_.rows - row : 0;
+    const GateAndUpColumns in_z(activation, column, problem_.n);
+    const int z_width = activation.inputs_for(problem_.n), to_second = in_z.second - in_z.first;
+    const int64_t z_corner = int64_t(first_row) * z_width + in_z.first;
+    const Element* next_z = problem_.z + z_corner;
+    Element *dz = problem_.dz + z_corner, *out = problem_.out + int64_t(first_row) * problem_.n + column;
+    float* dots = problem_.dots + int64_t(column_tile_) * problem_.plan.most_rows + first_row;
+    const Row* own_rows = problem_.plan.rows + first_row;
+    Preactivation z[kAhead] = {};
+    float weights[kAhead] = {};
+    const auto request = [&](int i, int below) MOECORE_INLINE {
+      if (below < rows) z[i].first = load_last_time(next_z);
+      if (below < rows && activation.gated) z[i].second = load_last_time(next_z + to_second);
+      if (below < rows) weights[i] = own_rows[below].weight;
+      next_z += 8 * z_width;
+    };
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) request(i, 8 * i);
+#pragma unroll 1
+    for (int top = 0; top < tile_.rows; top += 8 * kAhead) {
+      if (top % kElementRows == 0) {
+        if (top > 0) sync_warpgroup();
+        at_later_part<kElementRows>(top, stage);
+        sync_warpgroup();
+      }
+      const uint32_t place = staging_ + (top % kElementRows + row) * kElementStride + 2 * in_tile;
+      float terms[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i, dz += 8 * z_width, out += 8 * problem_.n) {
+        const Floats gradient = unpack<T>(read_shared(place + 8 * i * kElementStride));
+        const ActivationVjp vjp = activation_vjp<T>(activation, weights[i], gradient, z[i]);
+        request(i, top + 8 * (i + kAhead));
+        const bool exists = top + 8 * i < rows;
+        store_vector_if(exists, dz, vjp.dz.first);
+        store_vector_if(exists && activation.gated, dz + to_second, vjp.dz.second);
+        store_vector_if(exists && problem_.out, out, vjp.weighted);
+        terms[i] = exists ? vjp.dot : 0.0f;
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) terms[i] = sum_over_lanes<16>(terms[i]);
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        if (top + 8 * i < rows && in_tile == 0) dots[top + 8 * i] = terms[i];
+      }
+    }
+    sync_warpgroup();
+  }
+
+  const RowGemm& problem_;
+  const Tile& tile_;
+  const int column_tile_, thread_;
+  const uint32_t staging_;
+};
+
+}  // namespace moecore::sm90::packed
