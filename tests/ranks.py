@@ -139,7 +139,7 @@ def run_script(size, output, *command):
 
 
 def torchrun(size, *command):
-    """What a script prints under torchrun itself. Each rank is told that it has a machine, and so the card, to itself."""
+    """What a script prints under torchrun itself. Each rank takes the card for its own."""
     alone = 'NCCL_HOSTID=rank$RANK LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 exec "$@"'
     launcher = "-m", "torch.distributed.run", "--local-addr=127.0.0.1", f"--nproc-per-node={size}", "--no-python"
     rendezvous = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
