@@ -3,6 +3,8 @@
 
 namespace moecore::sm90 {
 
-int run_packed_backward(Launcher& launcher, const RowGemm& problem) { return packed::launch<true>(launcher, problem); }
+int run_packed_backward(Launcher& launcher, const RowGemm& problem) {
+  return packed::launch<packed::Tall, true>(launcher, problem);
+}
 
 }  // namespace moecore::sm90

@@ -3,12 +3,24 @@
 
 namespace moecore::sm90 {
 
+// Two blocks on each multiprocessor need enough tiles to go round twice.
+static bool takes_low_tiles(Launcher& launcher, const RowGemm& problem) {
+  constexpr int kFewestRowsPerExpert = 14, kMostRowsPerExpert = 40;
+  const int experts = problem.plan.experts, rows = problem.plan.most_rows;
+  const int blocks = packed::Low::kBlocksAtOnce * launcher.attribute(cudaDevAttrMultiProcessorCount);
+  return rows > kFewestRowsPerExpert * experts && rows <= kMostRowsPerExpert * experts &&
+         experts * ceil_div(problem.b_width(), kTileColumns) >= 2 * blocks;
+}
+
 int run_packed(Launcher& launcher, const RowGemm& problem) {
-  return problem.k_major() ? packed::launch<false>(launcher, problem) : run_packed_backward(launcher, problem);
+  if (!problem.k_major()) return run_packed_backward(launcher, problem);
+  return takes_low_tiles(launcher, problem) ? packed::launch<packed::Low, false>(launcher, problem)
+                                            : packed::launch<packed::Tall, false>(launcher, problem);
 }
 
 int run_packed_decode(Launcher& launcher, const RowGemm& problem) {
-  return problem.k_major() ? sm80::run_packed_decode(launcher, problem) : run_packed_backward(launcher, problem);
+  const bool has_too_few = problem.k_major() && !takes_low_tiles(launcher, problem);
+  return has_too_few ? sm80::run_packed_decode(launcher, problem) : run_packed(launcher, problem);
 }
 
 }  // namespace moecore::sm90

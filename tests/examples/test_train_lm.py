@@ -91,4 +91,6 @@ def test_torchrun_follows_one_process(train_lm, transport, size):
     expected = losses(CliRunner().invoke(train_lm.main, ["--steps", "30"]))
     found = printed_losses(torchrun(size, train_lm.__file__, "--steps", "30", "--transport", transport))
     assert found[-1] < found[0] - 1
-    assert found == pytest.approx(expected, rel=0.01)
+    assert found[:2] == pytest.approx(expected[:2], rel=0.001)
+    # Rounding grows from there: in one process, a learning rate that differs by 0.02% moves the curve by 1.6%.
+    assert found == pytest.approx(expected, rel=0.04)

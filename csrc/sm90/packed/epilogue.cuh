@@ -12,12 +12,13 @@
 namespace moecore::sm90::packed {
 
 // Calls body with `top` as a constant, since registers have no index. Where it is the first part's, it does nothing.
-template <int kPartRows, int kTop = kPartRows, class Body>
+template <class S, int kPartRows, int kTop = kPartRows, class Body>
 __device__ __forceinline__ void at_later_part(int top, Body body) {
-  if constexpr (kTop < kMostRows) top == kTop ? body(kTop) : at_later_part<kPartRows, kTop + kPartRows>(top, body);
+  if constexpr (kTop < S::kMostRows)
+    top == kTop ? body(kTop) : at_later_part<S, kPartRows, kTop + kPartRows>(top, body);
 }
 
-template <class T>
+template <class T, class S>
 class TileWriter {
  public:
   __device__ TileWriter(const RowGemm& problem, const Tile& tile, int column_tile, const void* staging)
@@ -28,7 +29,7 @@ class TileWriter {
         staging_(shared_address(staging)) {}
 
   template <bool kBackward>
-  __device__ __forceinline__ void run(const Sums& sums) const {
+  __device__ __forceinline__ void run(const Sums<S>& sums) const {
     using Kind = ActivationKind;
     const Activation& activation = problem_.activation;
     if (problem_.epilogue == Epilogue::kStore) return store(sums);
@@ -53,13 +54,14 @@ class TileWriter {
   // Calls body(top, vectors) for each part. Vector i is in the row `row + i / kInRow * kRowsApart` of the part, at
   // columns[i % kInRow].
   template <int kInRow, class Body>
-  __device__ __forceinline__ void in_parts(const Sums& sums, int row, const int (&columns)[kInRow], Body body) const {
+  __device__ __forceinline__ void in_parts(const Sums<S>& sums, int row, const int (&columns)[kInRow],
+                                           Body body) const {
     constexpr int kRowsApart = 8 * kInRow;
     const uint32_t corner = float_place(thread_ % 4 * 2, thread_ / 32 * 32 + thread_ % 32 / 4);
     const auto stage = [&](int top) MOECORE_INLINE {
 #pragma unroll
       for (int i = 0; i < kFloatRows; ++i) {
-        if (top + i >= kMostRows) continue;
+        if (top + i >= S::kMostRows) continue;
         const int strip = i % 2, sum = i / 2;
         const int offset = (sum / 4 * 8 + sum % 2) * kFloatStride + 4 * (16 * strip + sum / 2 % 2 * 8);
         asm volatile("st.shared.f32 [%0], %1;" ::"r"(corner + offset), "f"(sums[strip][top / 2 + sum]) : "memory");
@@ -77,13 +79,13 @@ class TileWriter {
         memcpy(vectors[i / 2].value + i % 2 * 4, &half, sizeof half);
       }
       sync_warpgroup();
-      at_later_part<kFloatRows>(top + kFloatRows, stage);
+      at_later_part<S, kFloatRows>(top + kFloatRows, stage);
       body(top, vectors);
     }
   }
 
   // Quantised products always share exponents.
-  __device__ __forceinline__ void store(const Sums& sums) const {
+  __device__ __forceinline__ void store(const Sums<S>& sums) const {
     const int row = thread_ / 16, in_tile = thread_ % 16 * kVector, column = column_tile_ * kGroupColumns + in_tile;
     const int rows = column < problem_.n ? tile_.rows - row : 0;
     Element* out = problem_.out + int64_t(tile_.first_row + row) * problem_.n + column;
@@ -96,7 +98,7 @@ class TileWriter {
   }
 
   template <bool kGated>
-  __device__ __forceinline__ void activate(const Sums& sums, const Activation& activation, bool may_clamp) const {
+  __device__ __forceinline__ void activate(const Sums<S>& sums, const Activation& activation, bool may_clamp) const {
     constexpr int kInRow = kGated ? 2 : 1, kOutputs = kGroupColumns / kInRow, kVectors = kOutputs / kVector;
     constexpr int kRowsApart = 8 * kInRow;
     const int row = thread_ / kVectors, in_tile = thread_ % kVectors * kVector;
@@ -128,11 +130,11 @@ class TileWriter {
   }
 
   // The sums wait in 16 bits, which leaves registers for z to be asked for kAhead passes of eight rows early.
-  __device__ __forceinline__ void activate_vjp(const Sums& sums, const Activation& activation) const {
+  __device__ __forceinline__ void activate_vjp(const Sums<S>& sums, const Activation& activation) const {
     constexpr int kAhead = 2;  // More are no faster, and bringing z into L2 first is slower.
-    uint32_t waiting[kMostRows / 8][4];
+    uint32_t waiting[S::kMostRows / 8][4];
 #pragma unroll
-    for (int i = 0; i < kMostRows / 2; ++i) {
+    for (int i = 0; i < S::kMostRows / 2; ++i) {
       const float* pair = sums[i / 2 % 2] + i / 4 * 4 + i % 2 * 2;
       waiting[i / 4][i % 4] = opaque(pack<T>(pair[0], pair[1]));
     }
@@ -140,7 +142,7 @@ class TileWriter {
     const auto stage = [&](int top) MOECORE_INLINE {
 #pragma unroll
       for (int row = 0; row < kElementRows; row += 8) {
-        if (top + row >= kMostRows) continue;
+        if (top + row >= S::kMostRows) continue;
         const uint32_t* four = waiting[(top + row) / 8];
         asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                      :
@@ -173,7 +175,7 @@ class TileWriter {
     for (int top = 0; top < tile_.rows; top += 8 * kAhead) {
       if (top % kElementRows == 0) {
         if (top > 0) sync_warpgroup();
-        at_later_part<kElementRows>(top, stage);
+        at_later_part<S, kElementRows>(top, stage);
         sync_warpgroup();
       }
       const uint32_t place = staging_ + (top % kElementRows + row) * kElementStride + 2 * in_tile;

@@ -9,6 +9,7 @@ namespace moecore::sm90::packed {
 constexpr int kRowWarps = 3;
 
 // Numbers the tiles of all the experts. An expert has as few as can be, and of those as few as can be are tall.
+template <class S>
 class Tiles {
  public:
   __device__ explicit Tiles(const Job& job) : job_(job) { read_window(); }
@@ -22,14 +23,14 @@ class Tiles {
       read_window();
     }
     const int owner = __ffs(later) - 1;
-    const int rows = __shfl_sync(kWholeWarp, rows_, owner), tiles_down = ceil_div(rows, kMostRows);
+    const int rows = __shfl_sync(kWholeWarp, rows_, owner), tiles_down = ceil_div(rows, S::kMostRows);
     number -= __shfl_sync(kWholeWarp, end_, owner) - tiles_down * job_.column_tiles;
     const sm80::TilePlace place = sm80::place_in_bands(number, tiles_down, job_.column_tiles);
-    constexpr int kMore = kMostRows - kFewerRows;
-    const int tall = ceil_div(max(0, rows - tiles_down * kFewerRows), kMore);
-    const int top = place.down * kFewerRows + min(place.down, tall) * kMore;
+    constexpr int kMore = S::kMostRows - S::kFewerRows;
+    const int tall = ceil_div(max(0, rows - tiles_down * S::kFewerRows), kMore);
+    const int top = place.down * S::kFewerRows + min(place.down, tall) * kMore;
     return {window_ + owner, place.across, __shfl_sync(kWholeWarp, first_row_, owner) + top,
-            min(place.down < tall ? kMostRows : kFewerRows, rows - top), job_.steps()};
+            min(place.down < tall ? S::kMostRows : S::kFewerRows, rows - top), job_.steps()};
   }
 
  private:
@@ -38,7 +39,7 @@ class Tiles {
     const Plan& plan = job_.problem.plan;
     const Share own = window_ + lane_index() < plan.experts ? plan.rows_of(window_ + lane_index()) : Share{};
     first_row_ = own.first_row, rows_ = own.rows;
-    end_ = __shfl_sync(kWholeWarp, end_, 31) + sum_up_to_lane(ceil_div(rows_, kMostRows) * job_.column_tiles);
+    end_ = __shfl_sync(kWholeWarp, end_, 31) + sum_up_to_lane(ceil_div(rows_, S::kMostRows) * job_.column_tiles);
   }
 
   const Job& job_;
@@ -46,7 +47,7 @@ class Tiles {
 };
 
 // A lane's share of a stage's scale words: those of eight adjacent rows of weights, over 64 columns.
-template <int kPlanes, bool kTransposed>
+template <class S, class F, bool kTransposed>
 class WordCopy {
  public:
   __device__ WordCopy(const RowGemm& problem, const Tile& tile) : problem_(problem), expert_(tile.expert) {
@@ -59,10 +60,10 @@ class WordCopy {
   __device__ __forceinline__ void request_next(uint32_t stage) {
     const bool exists = kTransposed ? row_ < problem_.k && column_ < problem_.n : row_ < problem_.b_width();
 #pragma unroll
-    for (int index = 0; index < kPlanes; ++index) {
+    for (int index = 0; index < F::kPlanes; ++index) {
       const Plane& plane = problem_.packing.plane(index);
       if (index > 0 && !plane.words) continue;
-      const uint32_t target = stage + kWords + index * kPlaneBytes + 32 * lane_index();
+      const uint32_t target = stage + Stage<S, F>::kWords + index * Stage<S, F>::kPlaneBytes + 32 * lane_index();
       const uint32_t* source = plane.at(expert_, row_, column_);
       if (plane.row_shift == 0 && plane.stride % 4 == 0) {
         copy_async(target, reinterpret_cast<const Element*>(source), exists);
@@ -87,7 +88,7 @@ class WordCopy {
 constexpr int kCodeBoxRows = 64;
 
 // The copy engine fetches a stage's codes: a box for each warpgroup or, forward, one for its gates and one for its ups.
-template <int kBits, bool kTransposed>
+template <class S, class F, bool kTransposed>
 class CodeCopy {
  public:
   __device__ CodeCopy(const Job& job, const Tile& tile) : job_(job), expert_(tile.expert) {
@@ -100,20 +101,20 @@ class CodeCopy {
   }
 
   __device__ __forceinline__ void request(uint32_t stage, int step, Barrier& landed) const {
-    constexpr int kBytes = kGroups * Turn<kBits>::kGroupCodeBytes;
+    constexpr int kBytes = kGroups * Stage<S, F>::kGroupCodeBytes;
     const int depth = step * kDepth;
     landed.arrive_expecting_bytes(kBytes);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const Coordinates at{kTransposed ? corners_[box] : units_of(depth), kTransposed ? depth : corners_[box], expert_};
-      fetch_box(stage + kCodes + box * (kBytes / kBoxes), job_.codes_map, at, landed);
+      fetch_box(stage + Stage<S, F>::kCodes + box * (kBytes / kBoxes), job_.codes_map, at, landed);
     }
   }
 
  private:
   static constexpr int kBoxesOfGroup = kTransposed ? 1 : kGroupColumns / kCodeBoxRows, kBoxes = kGroups * kBoxesOfGroup;
 
-  __device__ static int units_of(unsigned columns) { return columns / 16 * kBits; }  // of 16 bits
+  __device__ static int units_of(unsigned columns) { return columns / 16 * F::kBits; }  // of 16 bits
 
   const Job& job_;
   const int expert_;
@@ -121,10 +122,10 @@ class CodeCopy {
 };
 
 // A block's first tile is its own number. It takes the others from a counter.
-template <class F, bool kTransposed>
-__device__ inline void feed_weights(Shared& shared, const Job& job) {
-  Tiles tiles(job);
-  Turn<F::kBits> turn(shared);
+template <class S, class F, bool kTransposed>
+__device__ inline void feed_weights(Shared<S>& shared, const Job& job) {
+  Tiles<S> tiles(job);
+  Turn<S, F> turn(shared);
   int claimed = int(blockIdx.x) - int(gridDim.x);
   for (uint32_t ticket = 0;; ++ticket) {
     const Tile tile = same_in_all_lanes(tiles.at(gridDim.x + same_in_all_lanes(claimed)));
@@ -132,12 +133,15 @@ __device__ inline void feed_weights(Shared& shared, const Job& job) {
     if (lane_index() == 0) shared.tickets[ticket % kTickets] = tile;
     shared.ticket_ring.full(ticket).arrive();
     if (tile.steps == 0) return;
-    const CodeCopy<F::kBits, kTransposed> codes(job, tile);
-    WordCopy<F::kPlanes, kTransposed> words(job.problem, tile);
+    const CodeCopy<S, F, kTransposed> codes(job, tile);
+    WordCopy<S, F, kTransposed> words(job.problem, tile);
 #pragma unroll 1
     for (int step = 0; step < job.steps(); ++step, turn.advance()) {
       // Late, so that the last tiles go to the blocks that are free, but in time to hide the wait.
-      if (step == max(0, job.steps() - 2) && lane_index() == 0) claimed = atomicAdd(job.problem.work_counter, 1);
+      if (step == max(0, job.steps() - 2) && lane_index() == 0) {
+        // atomicInc, since the compiler would share an atomicAdd among the lanes, and wait for it to do so.
+        claimed = atomicInc(reinterpret_cast<unsigned*>(job.problem.work_counter), INT_MAX);
+      }
       const uint32_t stage = turn.wait_until_empty();
       Barrier& landed = turn.full();
       if (step < job.own_steps) {
@@ -154,11 +158,11 @@ __device__ inline void feed_weights(Shared& shared, const Job& job) {
 // One instruction copies 128 bytes from each of four rows, and the warps take such fours in turn. An address is worked
 // out once for a tile: beside busy tensor cores, a further instruction for each copy would hold the product up.
 // Whatever lies in a stage past the tile's last row only makes sums that are never stored.
-template <int kBits>
-__device__ inline void feed_rows(Shared& shared, const Job& job, int warp) {
-  constexpr int kRowsApart = 4 * kRowWarps, kCopies = ceil_div(kMostRows, kRowsApart), kStepsAtOnce = 4;
+template <class S, class F>
+__device__ inline void feed_rows(Shared<S>& shared, const Job& job, int warp) {
+  constexpr int kRowsApart = 4 * kRowWarps, kCopies = ceil_div(S::kMostRows, kRowsApart), kStepsAtOnce = 4;
   const RowGemm& problem = job.problem;
-  Turn<kBits> turn(shared);
+  Turn<S, F> turn(shared);
   for (uint32_t ticket = 0;; ++ticket) {
     const Tile tile = shared.take_ticket(ticket);
     if (tile.steps == 0) return;
@@ -186,7 +190,7 @@ __device__ inline void feed_rows(Shared& shared, const Job& job, int warp) {
 #pragma unroll
           for (int i = 0; i < kCopies; ++i) {
             if (i % 3 == 0 && i * kRowsApart >= rows) break;
-            if (i == kCopies - 1 && 4 * warp + i * kRowsApart >= kMostRows) break;
+            if (i == kCopies - 1 && 4 * warp + i * kRowsApart >= S::kMostRows) break;
             copy_async((i % 2 ? odd : even) + i / 2 * 2 * kRowsApart * 128, sources[i] + step * kDepth, column < left);
           }
           turn.full().arrive_when_copies_land();

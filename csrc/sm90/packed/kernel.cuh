@@ -1,4 +1,4 @@
-// Quantised experts with many rows each. Each decoder has a persistent kernel of its own: in one kernel for all, ptxas
+// Quantised experts on Hopper. Each decoder has a persistent kernel of its own: in one kernel for all, ptxas
 // runs short of registers, and that of CUDA 12.0 takes minutes.
 #pragma once
 
@@ -8,27 +8,27 @@
 
 namespace moecore::sm90::packed {
 
-template <class T, class F, bool kTransposed>
-__device__ __forceinline__ void multiply(Shared& shared, const Job& job, int group) {
-  Product<T, F, kTransposed> product(shared, job);
+template <class T, class S, class F, bool kTransposed>
+__device__ __forceinline__ void multiply(Shared<S>& shared, const Job& job, int group) {
+  Product<T, S, F, kTransposed> product(shared, job);
   for (uint32_t ticket = 0;; ++ticket) {
     const Tile tile = same_in_all_lanes(shared.take_ticket(ticket));
     if (tile.steps == 0) return;
     const int column_tile = kGroups * tile.column_tile + group;
     if (column_tile * kGroupColumns < job.problem.b_width()) {
-      Sums sums = {};
+      Sums<S> sums = {};
       product.run(sums, tile, column_tile);
-      TileWriter<T>(job.problem, tile, column_tile, shared.staging[group]).template run<kTransposed>(sums);
+      TileWriter<T, S>(job.problem, tile, column_tile, shared.staging[group]).template run<kTransposed>(sums);
     } else {
       product.sit_out();
     }
   }
 }
 
-template <class T, class F, bool kTransposed>
-__global__ void __launch_bounds__(kThreads, 1) packed_kernel(const __grid_constant__ Job job) {
+template <class T, class S, class F, bool kTransposed>
+__global__ void __launch_bounds__(kThreads, S::kBlocksAtOnce) packed_kernel(const __grid_constant__ Job job) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  Shared<S>& shared = *reinterpret_cast<Shared<S>*>(shared_bytes);
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kMostStages; ++stage) {
@@ -42,17 +42,17 @@ __global__ void __launch_bounds__(kThreads, 1) packed_kernel(const __grid_consta
   __syncthreads();
   wait_for_previous_kernel();
   if (warp < kFirstMathWarp) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    warp == 0 ? feed_weights<F, kTransposed>(shared, job) : feed_rows<F::kBits>(shared, job, warp - 1);
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kFeedRegisters));
+    warp == 0 ? feed_weights<S, F, kTransposed>(shared, job) : feed_rows<S, F>(shared, job, warp - 1);
     commit_copies();
     wait_for_copies<0>();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    multiply<T, F, kTransposed>(shared, job, (warp - kFirstMathWarp) / 4);
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kMathRegisters));
+    multiply<T, S, F, kTransposed>(shared, job, (warp - kFirstMathWarp) / 4);
   }
 }
 
-template <bool kTransposed>
+template <class S, bool kTransposed>
 int launch(Launcher& launcher, const RowGemm& problem) {
   const int bits = problem.packing.format == Format::kFp8 ? 8 : 4;
   const int rows = kTransposed ? problem.k : problem.b_width(), columns = kTransposed ? problem.n : problem.k;
@@ -62,12 +62,12 @@ int launch(Launcher& launcher, const RowGemm& problem) {
                {codes.stride, codes.expert_stride}, kCodeBoxRows, (kTransposed ? kGroupColumns : kDepth) * bits / 16),
       problem, ceil_div(problem.b_width(), kTileColumns), ceil_div(problem.k, kDepth),
       ceil_div(problem.adapter.rank, kDepth)};
-  const Grid grid{launcher.attribute(cudaDevAttrMultiProcessorCount), kThreads, sizeof(Shared)};
+  const Grid grid{S::kBlocksAtOnce * launcher.attribute(cudaDevAttrMultiProcessorCount), kThreads, sizeof(Shared<S>)};
   launcher.with_element_type([&](auto type) {
     using T = decltype(type);
     formats::with_format<T, kTransposed, false, true>(problem.packing, [&](auto choice) {
       using F = typename decltype(choice)::Decoder;
-      launcher.launch<packed_kernel<T, F, kTransposed>>("a product with quantised weights", grid, job);
+      launcher.launch<packed_kernel<T, S, F, kTransposed>>("a product with quantised weights", grid, job);
     });
   });
   return kGroupColumns;

@@ -12,8 +12,8 @@
 namespace moecore::sm90::packed {
 
 // No product is running after this, and no use of the sums moves across it.
-template <int kRows = kMostRows>
-__device__ __forceinline__ void settle(Sums& sums) {
+template <int kRows, int kCount>
+__device__ __forceinline__ void settle(float (&sums)[2][kCount]) {
   wait_for_products<0>();
 #pragma unroll
   for (int i = 0; i < kRows; ++i) asm volatile("" : "+f"(sums[i % 2][i / 2]));
@@ -33,7 +33,7 @@ struct Operands {
 
 // A warp takes a step's weights in quarters, each of 16 rows by 32 columns as they are stored. Forward that is one
 // strip over half of the step; backward, where the sum runs over the weights' rows, both strips over a quarter of it.
-template <class T, class F, bool kTransposed>
+template <class S, class F, bool kTransposed>
 class Quarters {
  public:
   __device__ Quarters(const Packing& packing, int column_tile) {
@@ -41,12 +41,14 @@ class Quarters {
                    lane = thread % 32;
     const int row = !kTransposed ? 32 * warp + lane % 16 : F::kBits == 4 ? lane : lane % 16;
     const int vector = !kTransposed ? lane / 16 : F::kBits == 4 ? warp : 2 * warp + lane / 16;
-    codes_offset_ = opaque(kCodes + group * Turn<F::kBits>::kGroupCodeBytes + swizzled<kLineVectors>(row, vector));
+    codes_offset_ =
+        opaque(Stage<S, F>::kCodes + group * Stage<S, F>::kGroupCodeBytes + swizzled<kLineVectors>(row, vector));
 #pragma unroll
     for (int plane = 0; plane < F::kPlanes; ++plane) {
       const int own = packing.plane(plane).is_shared_by_eight_rows() ? 0 : kTransposed ? lane % 4 * 2 : lane / 4;
-      word_offsets_[plane] = opaque(kWords + plane * kPlaneBytes + group * kGroupWordBytes +
-                                    4 * ((kTransposed ? warp / 2 * 64 : 32 * warp) + own));
+      word_offsets_[plane] =
+          opaque(Stage<S, F>::kWords + plane * Stage<S, F>::kPlaneBytes + group * Stage<S, F>::kGroupWordBytes +
+                 4 * ((kTransposed ? warp / 2 * 64 : 32 * warp) + own));
     }
     place_ = {int(2 * column_tile + warp / 2), int(warp % 2)};
   }
@@ -100,10 +102,10 @@ class Quarters {
   formats::Place place_;
 };
 
-template <class T, class F, bool kTransposed>
+template <class T, class S, class F, bool kTransposed>
 class Product {
  public:
-  __device__ Product(Shared& shared, const Job& job) : job_(job), turn_(shared) {}
+  __device__ Product(Shared<S>& shared, const Job& job) : job_(job), turn_(shared) {}
 
   // With no columns in this tile, the warpgroup leaves the tensor cores to the other.
   __device__ void sit_out() {
@@ -116,20 +118,20 @@ class Product {
   }
 
   // `column_tile` is the warpgroup's own. The sums must be zero.
-  __device__ __forceinline__ void run(Sums& sums, const Tile& tile, int column_tile) {
+  __device__ __forceinline__ void run(Sums<S>& sums, const Tile& tile, int column_tile) {
     const RowGemm& problem = job_.problem;
-    turn_.make_uniform();
+
     const auto column = [&](int eighth) {
       const int first = problem.b_column<kGroupColumns>(column_tile, threadIdx.x % 128 / 32 * 32);
       return min(first + 8 * eighth + lane_index() / 4, problem.b_width() - 1);
     };
     // A loop for each height: choosing within one costs a twentieth of the speed.
-    if (tile.rows > kFewerRows) {
-      accumulate<kMostRows>(sums, column_tile);
-    } else if (tile.rows > kFewestRows) {
-      accumulate<kFewerRows>(sums, column_tile);
+    if (tile.rows > S::kFewerRows) {
+      accumulate<S::kMostRows>(sums, column_tile);
+    } else if (tile.rows > S::kFewestRows) {
+      accumulate<S::kFewerRows>(sums, column_tile);
     } else {
-      accumulate<kFewestRows>(sums, column_tile);
+      accumulate<S::kFewestRows>(sums, column_tile);
     }
     float shortfalls[4], biases[4] = {};
 #pragma unroll
@@ -139,7 +141,7 @@ class Product {
       biases[i] = unpack<T>(problem.bias[int64_t(tile.expert) * problem.b_width() + column(i)]).x;
     }
 #pragma unroll
-    for (int i = 0; i < kMostRows; ++i) {
+    for (int i = 0; i < S::kMostRows; ++i) {
       const int eighth = i % 2 * 2 + i / 4 % 2;
       sums[i % 2][i / 2] = fmaf(sums[i % 2][i / 2], shortfalls[eighth], biases[eighth]);
     }
@@ -153,9 +155,9 @@ class Product {
 
   // Each quarter runs on the tensor cores while the warps decode the next, and read the one after that.
   template <int kRows>
-  __device__ __forceinline__ void accumulate(Sums& sums, int column_tile) {
+  __device__ __forceinline__ void accumulate(Sums<S>& sums, int column_tile) {
     const F format = formats::Choice<F>::make(job_.problem.packing);
-    Quarters<T, F, kTransposed> quarters(job_.problem.packing, column_tile);
+    Quarters<S, F, kTransposed> quarters(job_.problem.packing, column_tile);
     uint32_t stage = turn_.wait_until_full();
     quarters.read_codes(stage, 0);
     Operands operands = quarters.decode(format, stage, 0, 0);
@@ -192,14 +194,14 @@ class Product {
 
   // An adapter's factor has so few columns to sum over that each lane reads its own from global memory.
   template <class Column>
-  __device__ __forceinline__ void add_adapter(Sums& sums, int expert, Column column) {
+  __device__ __forceinline__ void add_adapter(Sums<S>& sums, int expert, Column column) {
     const Adapter& adapter = job_.problem.adapter;
     const Element* matrix = adapter.b.data + expert * adapter.b.expert_stride;
     const uint32_t stride = uint32_t(adapter.b.stride);
     uint32_t stage = 0, places[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) places[i] = opaque(column(i) * (kTransposed ? 1 : stride));
-    settle(sums);
+    settle<S::kMostRows>(sums);
 #pragma unroll 1
     for (int first = 0; first < adapter.rank; first += 16) {
       Operands operands;
@@ -215,11 +217,11 @@ class Product {
       operands.begin();
 #pragma unroll
       for (int strip = 0; strip < 2; ++strip) {
-        start_from_registers<T, kMostRows>(sums[strip], operands.of[strip],
-                                           describe_slice<true>(descriptor_start(stage), first % kDepth / 16));
+        start_from_registers<T, S::kMostRows>(sums[strip], operands.of[strip],
+                                              describe_slice<true>(descriptor_start(stage), first % kDepth / 16));
       }
       commit_products();
-      settle(sums);
+      settle<S::kMostRows>(sums);
       if (first % kDepth == kDepth - 16 || first + 16 >= adapter.rank) {
         release(turn_.empty());
         turn_.advance();
@@ -228,7 +230,7 @@ class Product {
   }
 
   const Job& job_;
-  Turn<F::kBits> turn_;
+  Turn<S, F> turn_;
 };
 
 }  // namespace moecore::sm90::packed

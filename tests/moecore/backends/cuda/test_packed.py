@@ -12,6 +12,7 @@ from tests.moecore.weights.cases import CHECKPOINTS, FORMATS
 
 pytestmark = pytest.mark.gpu
 ONE_TOKEN = (1, 2056, 584, 6, 3)
+LOW_TILES = (2000, 328, 200, 300, 3)  # on Hopper: many experts, with some twenty rows each
 
 
 def assert_right_and_repeatable(variant, **options):
@@ -27,13 +28,13 @@ def assert_right_and_repeatable(variant, **options):
 
 
 @pytest.mark.parametrize("dtype", cases.HALF_TYPES, ids=str)
-@pytest.mark.parametrize("sizes", [ONE_TOKEN, DECODE, LARGE, LONG], ids=str)
+@pytest.mark.parametrize("sizes", [ONE_TOKEN, DECODE, LOW_TILES, LARGE, LONG], ids=str)
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_every_checkpoint(kind, sizes, dtype):
     assert_right_and_repeatable(Variant(Case(*sizes, dtype=dtype), (kind, kind)))
 
 
-@pytest.mark.parametrize("sizes", [DECODE, LARGE, LONG], ids=str)
+@pytest.mark.parametrize("sizes", [DECODE, LOW_TILES, LARGE, LONG], ids=str)
 @pytest.mark.parametrize(
     ("kinds", "options"),
     [
@@ -99,7 +100,7 @@ def test_scales_far_from_one(format, size):
     assert reference.relative_errors(cases.on_kernels(**inputs | {"w_out": packed}), expected)[0] <= 0.004
 
 
-@pytest.mark.parametrize("sizes", [DECODE, LARGE, LONG], ids=str)
+@pytest.mark.parametrize("sizes", [DECODE, LOW_TILES, LARGE, LONG], ids=str)
 def test_nan_in_one_token_reaches_no_other(sizes):
     variant = Variant(Case(*sizes), ("int4", "fp8"), (8, 8))
     clean = variant.results()
@@ -137,7 +138,7 @@ def test_fp8_activations_round_as_the_portable_path_does(kind, case):
     assert torch.equal(variant.on_kernels(**variant.inputs, fp8_activations=True), found)
 
 
-@pytest.mark.parametrize("sizes", [ONE_TOKEN, DECODE, LARGE, LONG, (900, 72, 8, 3, 2)], ids=str)
+@pytest.mark.parametrize("sizes", [ONE_TOKEN, DECODE, LOW_TILES, LARGE, LONG, (900, 72, 8, 3, 2)], ids=str)
 @pytest.mark.parametrize(
     ("kind", "ranks", "options"),
     [

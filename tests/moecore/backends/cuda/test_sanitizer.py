@@ -47,7 +47,8 @@ if __name__ == "__main__":
         for kinds in ("fp8", "mxfp4"), ("nvfp4", "int4-half-zeros"), ("nf4", "int4"), (None, None):
             cases.Variant(cases.Case(*sizes, routing="holes"), kinds, (16, 72)).results()
     cases.Variant(cases.Case(2800, 72, 40, 3, 2), ("fp8", "int4-half-zeros"), (16, 0)).results()
-    cases.Variant(cases.Case(6000, 520, 72, 200, 2), ("fp8-three-rows", "nf4")).results()  # several tiles for a block
+    for tokens in 2000, 6000:  # low and tall tiles, several for each block
+        cases.Variant(cases.Case(tokens, 520, 72, 200, 2), ("fp8-three-rows", "nf4")).results()
     for tokens in 2, 150:  # both kinds of short tile
         cases.Variant(cases.Case(tokens, 328, 200, 100, 3, routing="holes"), ("nf4", "fp8")).results()
     for sizes in cases.DECODE, cases.LARGE:
