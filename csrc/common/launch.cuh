@@ -47,8 +47,8 @@ class Launcher {
     if (ok() && bytes) check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, stream_), "copying rows");
   }
 
-  template <auto kKernel, class Parameters>
-  void launch(const char* name, Grid grid, const Parameters& parameters) {
+  template <auto kKernel, class... Parameters>
+  void launch(const char* name, Grid grid, const Parameters&... parameters) {
     if (grid.blocks > INT_MAX) check(cudaErrorInvalidConfiguration, name);
     if (grid.blocks == 0 || !ok()) return;
     const void* kernel = reinterpret_cast<const void*>(kKernel);
@@ -66,7 +66,7 @@ class Launcher {
     const unsigned attributes = ptx_version >= 90;
     const cudaLaunchConfig_t config{
         dim3(unsigned(grid.blocks)), dim3(grid.threads), size_t(grid.shared_bytes), stream_, &overlap, attributes};
-    void* arguments[] = {const_cast<Parameters*>(&parameters)};
+    void* arguments[] = {const_cast<Parameters*>(&parameters)...};
     check(cudaLaunchKernelExC(&config, kernel, arguments), name);
   }
 

@@ -84,7 +84,6 @@ class Turn {
 };
 
 struct Job {
-  CUtensorMap codes_map;
   RowGemm problem;
   int column_tiles, own_steps, adapter_steps;
 

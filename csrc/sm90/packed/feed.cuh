@@ -91,7 +91,7 @@ constexpr int kCodeBoxRows = 64;
 template <class S, class F, bool kTransposed>
 class CodeCopy {
  public:
-  __device__ CodeCopy(const Job& job, const Tile& tile) : job_(job), expert_(tile.expert) {
+  __device__ CodeCopy(const Job& job, const CUtensorMap& map, const Tile& tile) : map_(map), expert_(tile.expert) {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const int column_tile = kGroups * tile.column_tile + box / kBoxesOfGroup;
@@ -107,7 +107,7 @@ class CodeCopy {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const Coordinates at{kTransposed ? corners_[box] : units_of(depth), kTransposed ? depth : corners_[box], expert_};
-      fetch_box(stage + Stage<S, F>::kCodes + box * (kBytes / kBoxes), job_.codes_map, at, landed);
+      fetch_box(stage + Stage<S, F>::kCodes + box * (kBytes / kBoxes), map_, at, landed);
     }
   }
 
@@ -116,14 +116,14 @@ class CodeCopy {
 
   __device__ static int units_of(unsigned columns) { return columns / 16 * F::kBits; }  // of 16 bits
 
-  const Job& job_;
+  const CUtensorMap& map_;
   const int expert_;
   int corners_[kBoxes];
 };
 
 // A block's first tile is its own number. It takes the others from a counter.
 template <class S, class F, bool kTransposed>
-__device__ inline void feed_weights(Shared<S>& shared, const Job& job) {
+__device__ inline void feed_weights(Shared<S>& shared, const Job& job, const CUtensorMap& codes_map) {
   Tiles<S> tiles(job);
   Turn<S, F> turn(shared);
   int claimed = int(blockIdx.x) - int(gridDim.x);
@@ -133,7 +133,7 @@ __device__ inline void feed_weights(Shared<S>& shared, const Job& job) {
     if (lane_index() == 0) shared.tickets[ticket % kTickets] = tile;
     shared.ticket_ring.full(ticket).arrive();
     if (tile.steps == 0) return;
-    const CodeCopy<S, F, kTransposed> codes(job, tile);
+    const CodeCopy<S, F, kTransposed> codes(job, codes_map, tile);
     WordCopy<S, F, kTransposed> words(job.problem, tile);
 #pragma unroll 1
     for (int step = 0; step < job.steps(); ++step, turn.advance()) {
@@ -176,8 +176,8 @@ __device__ inline void feed_rows(Shared<S>& shared, const Job& job, int warp) {
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
         const int row = tile.first_row + min(top + i * kRowsApart, rows - 1);
-        const uint32_t place = (problem.gathers && !adapts ? problem.plan.rows[row].token : row) * stride;
-        sources[i] = reinterpret_cast<const Element*>(data + place);
+        const uint32_t source = problem.gathers && !adapts ? problem.plan.rows[row].token : row;
+        sources[i] = reinterpret_cast<const Element*>(data + uint64_t(source) * stride);
       }
       const uint32_t in_stage = swizzled<8>(top, lane % 8);
       const int columns = adapts ? problem.adapter.rank : problem.k;

@@ -25,8 +25,10 @@ __device__ __forceinline__ void multiply(Shared<S>& shared, const Job& job, int 
   }
 }
 
+// The map is apart from the job, which older compilers would otherwise read through its address.
 template <class T, class S, class F, bool kTransposed>
-__global__ void __launch_bounds__(kThreads, S::kBlocksAtOnce) packed_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, S::kBlocksAtOnce)
+    packed_kernel(const __grid_constant__ CUtensorMap codes_map, const Job job) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   Shared<S>& shared = *reinterpret_cast<Shared<S>*>(shared_bytes);
   const int warp = warp_index();
@@ -37,13 +39,13 @@ __global__ void __launch_bounds__(kThreads, S::kBlocksAtOnce) packed_kernel(cons
     }
     shared.ticket_ring.expect_arrivals(32, kThreads - 32);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    prefetch_map(job.codes_map);
+    prefetch_map(codes_map);
   }
   __syncthreads();
   wait_for_previous_kernel();
   if (warp < kFirstMathWarp) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kFeedRegisters));
-    warp == 0 ? feed_weights<S, F, kTransposed>(shared, job) : feed_rows<S, F>(shared, job, warp - 1);
+    warp == 0 ? feed_weights<S, F, kTransposed>(shared, job, codes_map) : feed_rows<S, F>(shared, job, warp - 1);
     commit_copies();
     wait_for_copies<0>();
   } else {
@@ -57,17 +59,17 @@ int launch(Launcher& launcher, const RowGemm& problem) {
   const int bits = problem.packing.format == Format::kFp8 ? 8 : 4;
   const int rows = kTransposed ? problem.k : problem.b_width(), columns = kTransposed ? problem.n : problem.k;
   const Weights& codes = problem.b.parts[0];
-  const Job job{
+  const CUtensorMap codes_map =
       make_map(launcher, codes.data, {round_up(columns, 32) * bits / 16, rows, problem.plan.experts},
-               {codes.stride, codes.expert_stride}, kCodeBoxRows, (kTransposed ? kGroupColumns : kDepth) * bits / 16),
-      problem, ceil_div(problem.b_width(), kTileColumns), ceil_div(problem.k, kDepth),
-      ceil_div(problem.adapter.rank, kDepth)};
+               {codes.stride, codes.expert_stride}, kCodeBoxRows, (kTransposed ? kGroupColumns : kDepth) * bits / 16);
+  const Job job{problem, ceil_div(problem.b_width(), kTileColumns), ceil_div(problem.k, kDepth),
+                ceil_div(problem.adapter.rank, kDepth)};
   const Grid grid{S::kBlocksAtOnce * launcher.attribute(cudaDevAttrMultiProcessorCount), kThreads, sizeof(Shared<S>)};
   launcher.with_element_type([&](auto type) {
     using T = decltype(type);
     formats::with_format<T, kTransposed, false, true>(problem.packing, [&](auto choice) {
       using F = typename decltype(choice)::Decoder;
-      launcher.launch<packed_kernel<T, S, F, kTransposed>>("a product with quantised weights", grid, job);
+      launcher.launch<packed_kernel<T, S, F, kTransposed>>("a product with quantised weights", grid, codes_map, job);
     });
   });
   return kGroupColumns;

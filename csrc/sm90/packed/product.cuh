@@ -163,6 +163,7 @@ class Product {
     Operands operands = quarters.decode(format, stage, 0, 0);
     quarters.read_codes(stage, 1);
     settle<kRows>(sums);
+    const int steps = job_.own_steps;
     int step = 0;
 #pragma unroll 1
     do {
@@ -181,14 +182,14 @@ class Product {
         operands = quarters.decode(format, stage, step, (quarter + 1) % 4);
         if (quarter == 2) {
           turn_.advance();
-          if (++step < job_.own_steps) stage = turn_.wait_until_full();
+          if (++step < steps) stage = turn_.wait_until_full();
         }
         quarters.read_codes(stage, (quarter + 2) % 4);
       }
       // Were products left running from one step into the next, ptxas would set their registers aside everywhere.
       wait_for_products<0>();
       release(empty);
-    } while (step < job_.own_steps);
+    } while (step < steps);
     settle<kRows>(sums);
   }
 

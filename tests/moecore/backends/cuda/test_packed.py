@@ -138,7 +138,7 @@ def test_fp8_activations_round_as_the_portable_path_does(kind, case):
     assert torch.equal(variant.on_kernels(**variant.inputs, fp8_activations=True), found)
 
 
-@pytest.mark.parametrize("sizes", [ONE_TOKEN, DECODE, LOW_TILES, LARGE, LONG, (900, 72, 8, 3, 2)], ids=str)
+@pytest.mark.parametrize("sizes", [ONE_TOKEN, DECODE, LARGE, LONG, (900, 72, 8, 3, 2)], ids=str)
 @pytest.mark.parametrize(
     ("kind", "ranks", "options"),
     [
@@ -154,6 +154,11 @@ def test_fp8_activations_round_as_the_portable_path_does(kind, case):
 )
 def test_adapters(kind, ranks, options, sizes):
     assert_right_and_repeatable(Variant(Case(*sizes, **options), (kind, kind), ranks))
+
+
+@pytest.mark.parametrize(("ranks", "dtype"), [((16, 5), torch.bfloat16), ((256, 136), torch.float16)], ids=str)
+def test_adapters_on_low_tiles(ranks, dtype):
+    assert_right_and_repeatable(Variant(Case(*LOW_TILES, dtype=dtype, routing="holes"), ("nf4", "fp8"), ranks))
 
 
 @pytest.mark.parametrize("sizes", [DECODE, LARGE, LONG], ids=str)
