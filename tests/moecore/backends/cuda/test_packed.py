@@ -91,10 +91,11 @@ def test_the_output_is_within_four_thousandths(format, tokens):
     assert reference.relative_errors(cases.on_kernels(**inputs | packed), reference.experts(**exact))[0] <= 0.004
 
 
+@pytest.mark.parametrize("sizes", [DECODE, LARGE, LONG], ids=str)
 @pytest.mark.parametrize("size", [1e-9, 1e6])
 @pytest.mark.parametrize("format", FORMATS)
-def test_scales_far_from_one(format, size):
-    inputs = Case(*DECODE).inputs()
+def test_scales_far_from_one(format, size, sizes):
+    inputs = Case(*sizes).inputs()
     packed = moecore.quantize(inputs["w_out"] * size, format)
     expected = reference.experts(**cases.in_float32(inputs) | {"w_out": packed.dequantize()})
     assert reference.relative_errors(cases.on_kernels(**inputs | {"w_out": packed}), expected)[0] <= 0.004
