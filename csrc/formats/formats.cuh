@@ -127,8 +127,8 @@ template <class T, bool kHasFewSums, bool kHasExactScales = false>
 struct Nf4 : Defaults {
   static constexpr bool kScalesSums = kHasFewSums;
   // The tables hold the quantiles times this, which puts them nearest to the type's values. In bfloat16 they are also
-  // too small by 2^126: there, zero included, an even code and the next have the same high byte.
-  static constexpr float kStretch = kIsBfloat16<T> ? 5.4978993f : 1.4368975f;
+  // too small by 2^123: there, zero included, an even code and the next have the same high byte.
+  static constexpr float kStretch = 1.4368975f;
   uint4 high_bytes, low_bytes;  // of the eight even codes, and then of the odd ones
 
   // The format is no part of a table, but keeps ptxas from loading it as a constant for every use.
@@ -137,9 +137,9 @@ struct Nf4 : Defaults {
       const uint32_t zero = (int(packing.format) - int(Format::kNf4)) * opaque(lane_index());
       return uint4{a + zero, b + zero, c + zero, d + zero};
     };
-    high_bytes = kIsBfloat16<T> ? held(0x80808181, 0x01010000, 0x80808181, 0x01010000)
+    high_bytes = kIsBfloat16<T> ? held(0x80818182, 0x02010100, 0x80818182, 0x02010100)
                                 : held(0xb0b6babd, 0x3c39352f, 0x00b4b8bc, 0x3d3a3733);
-    low_bytes = kIsBfloat16<T> ? held(0x40c839b0, 0x7e1bad38, 0x00820b75, 0xb046ee71)
+    low_bytes = kIsBfloat16<T> ? held(0x8651c138, 0x05a23575, 0x00089100, 0x38cf79ed)
                                : held(0x308a09bf, 0x2811a951, 0x003f8a00, 0xbf78c566);
   }
 
@@ -165,8 +165,8 @@ struct Nf4 : Defaults {
     }
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      if (!kScalesSums) pairs[j] = Factor<T, kHasExactScales>::of(words[0], kIsBfloat16<T> ? 0x1p94f : 1.0f)(pairs[j]);
-      if (kScalesSums && kIsBfloat16<T>) pairs[j] = multiply<T>(pairs[j], kPowerOfTwo<Bfloat16, 126>);
+      if (!kScalesSums) pairs[j] = Factor<T, kHasExactScales>::of(words[0], kIsBfloat16<T> ? 0x1p91f : 1.0f)(pairs[j]);
+      if (kScalesSums && kIsBfloat16<T>) pairs[j] = multiply<T>(pairs[j], kPowerOfTwo<Bfloat16, 123>);
     }
   }
 };

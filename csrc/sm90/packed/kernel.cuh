@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, S::kBlocksAtOnce)
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kMostStages; ++stage) {
       shared.full[stage].expect_arrivals(1 + 32 * kFirstMathWarp);
-      shared.empty[stage].expect_arrivals(kMathWarps);
+      shared.empty[stage].expect_arrivals(32 * kMathWarps);
     }
     shared.ticket_ring.expect_arrivals(32, kThreads - 32);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

@@ -112,7 +112,7 @@ class Product {
 #pragma unroll 1
     for (int step = 0; step < job_.steps(); ++step, turn_.advance()) {
       turn_.wait_until_full();
-      release(turn_.empty());
+      turn_.empty().arrive();
     }
     __syncwarp();
   }
@@ -149,10 +149,6 @@ class Product {
   }
 
  private:
-  __device__ static void release(Barrier& empty) {
-    if (is_elected()) empty.arrive();
-  }
-
   // Each quarter runs on the tensor cores while the warps decode the next, and read the one after that.
   template <int kRows>
   __device__ __forceinline__ void accumulate(Sums<S>& sums, int column_tile) {
@@ -188,7 +184,7 @@ class Product {
       }
       // Were products left running from one step into the next, ptxas would set their registers aside everywhere.
       wait_for_products<0>();
-      release(empty);
+      empty.arrive();
     } while (step < steps);
     settle<kRows>(sums);
   }
@@ -224,7 +220,7 @@ class Product {
       commit_products();
       settle<S::kMostRows>(sums);
       if (first % kDepth == kDepth - 16 || first + 16 >= adapter.rank) {
-        release(turn_.empty());
+        turn_.empty().arrive();
         turn_.advance();
       }
     }

@@ -83,9 +83,10 @@ def test_two_streams_decode_and_multiply_at_once():
 
 
 @pytest.mark.parametrize("tokens", [8, 128, 512, 4096, 8192])
+@pytest.mark.parametrize("widths", [(1024, 512), (2880, 2880)], ids=str)
 @pytest.mark.parametrize("format", FORMATS)
-def test_the_output_is_within_four_thousandths(format, tokens):
-    inputs = Case(tokens, 1024, 512, 16, 4).inputs()
+def test_the_output_is_within_four_thousandths(format, widths, tokens):
+    inputs = Case(tokens, *widths, 16, 4).inputs()
     packed = {name: moecore.quantize(inputs[name], format) for name in ("w_in", "w_out")}
     exact = cases.in_float32(inputs) | {name: w.dequantize() for name, w in packed.items()}
     assert reference.relative_errors(cases.on_kernels(**inputs | packed), reference.experts(**exact))[0] <= 0.004
