@@ -7,9 +7,9 @@ namespace moecore::sm90 {
 static bool takes_low_tiles(Launcher& launcher, const RowGemm& problem) {
   constexpr int kFewestRowsPerExpert = 14, kMostRowsPerExpert = 40;
   const int experts = problem.plan.experts, rows = problem.plan.most_rows;
+  if (rows <= kFewestRowsPerExpert * experts || rows > kMostRowsPerExpert * experts) return false;
   const int blocks = packed::Low::kBlocksAtOnce * launcher.attribute(cudaDevAttrMultiProcessorCount);
-  return rows > kFewestRowsPerExpert * experts && rows <= kMostRowsPerExpert * experts &&
-         experts * ceil_div(problem.b_width(), kTileColumns) >= 2 * blocks;
+  return experts * ceil_div(problem.b_width(), kTileColumns) >= 2 * blocks;
 }
 
 int run_packed(Launcher& launcher, const RowGemm& problem) {
@@ -19,8 +19,9 @@ int run_packed(Launcher& launcher, const RowGemm& problem) {
 }
 
 int run_packed_decode(Launcher& launcher, const RowGemm& problem) {
-  const bool has_too_few = problem.k_major() && !takes_low_tiles(launcher, problem);
-  return has_too_few ? sm80::run_packed_decode(launcher, problem) : run_packed(launcher, problem);
+  if (!problem.k_major()) return run_packed_backward(launcher, problem);
+  return takes_low_tiles(launcher, problem) ? packed::launch<packed::Low, false>(launcher, problem)
+                                            : sm80::run_packed_decode(launcher, problem);
 }
 
 }  // namespace moecore::sm90

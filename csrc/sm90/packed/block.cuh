@@ -20,8 +20,11 @@ struct Low {
   static constexpr int kBlocksAtOnce = 2, kRingBytes = 78 * 1024, kFeedRegisters = 32, kMathRegisters = 104;
 };
 
-// A warpgroup's finished sums pass through this: 32 rows of floats or 64 of elements, padded to spread over the banks.
-constexpr int kStagingBytes = 64 * (2 * kGroupColumns + 16);
+// A warpgroup's finished sums pass through shared memory as rows of floats or of elements, padded to spread over the
+// banks. The strides are in bytes.
+constexpr int kFloatRows = 32, kFloatStride = 4 * kGroupColumns + 16;
+constexpr int kElementRows = 64, kElementStride = 2 * kGroupColumns + 16;
+constexpr int kStagingBytes = std::max(kFloatRows * kFloatStride, kElementRows* kElementStride);
 
 constexpr int kMostStages = 6;
 

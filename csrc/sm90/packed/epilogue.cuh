@@ -43,9 +43,6 @@ class TileWriter {
   }
 
  private:
-  static constexpr int kFloatRows = 32, kFloatStride = 4 * kGroupColumns + 16;
-  static constexpr int kElementRows = 64, kElementStride = 2 * kGroupColumns + 16;
-
   // The halves of a vector trade places in every other line, so that eight lanes' first halves cover all the banks.
   __device__ uint32_t float_place(int row, int column) const {
     return staging_ + row * kFloatStride + 4 * (column ^ (column >> 3 & 4));
