@@ -6,11 +6,13 @@ python benchmarks/quantized.py [formats] [adapters] [model]     # the last two n
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from shapes import SHAPES, draw
 from timing import as_graph, interleaved_ms, peak_mib, run_parts
+from torch import Tensor
 
 import moecore
 from moecore import reference
@@ -19,9 +21,9 @@ from moecore.weights.quantized import FORMATS
 EXPERT_MATRICES = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
-def _backward(*arguments: torch.Tensor) -> None:
-    x, *rest = arguments
-    torch.autograd.grad(moecore.experts(x := x.detach().requires_grad_(), *rest), x, x.detach())
+def _with_gradient(experts: Callable[..., Tensor], x: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+    y = experts(leaf := x.detach().requires_grad_(), *rest)
+    return y.detach(), torch.autograd.grad(y, leaf, x)[0]
 
 
 def _with_float32_scales(weights: moecore.QuantizedWeights) -> moecore.QuantizedWeights:
@@ -33,9 +35,10 @@ def _time_formats(name: str, counts: tuple[int, ...]) -> None:
     _, hidden, width, experts, top_k, _ = SHAPES[name]
     plain = draw(experts, 2 * width, hidden) * hidden**-0.5, draw(experts, hidden, width) * width**-0.5
     stacks = {"bf16": plain, **{format: [moecore.quantize(w, format) for w in plain] for format in FORMATS}}
-    stacks["fp8 (float32 scales)"] = [_with_float32_scales(w) for w in stacks["fp8"]]
+    for format in "fp8", "nf4":
+        stacks[f"{format} (float32 scales)"] = [_with_float32_scales(w) for w in stacks[format]]
 
-    def routed(tokens: int) -> tuple[torch.Tensor, ...]:
+    def routed(tokens: int) -> tuple[Tensor, ...]:
         weights, ids = torch.randn(tokens, experts, device="cuda").softmax(-1).topk(top_k)
         return draw(tokens, hidden), ids, weights
 
@@ -47,17 +50,16 @@ def _time_formats(name: str, counts: tuple[int, ...]) -> None:
         times = interleaved_ms({format: as_graph(work) for format, work in works.items()}, 10)
         print(f"{name} T={tokens}, us:", ", ".join(f"{format} {1000 * ms:.0f}" for format, ms in times.items()))
     inputs = routed(8192)
-    times = interleaved_ms({format: partial(_backward, *inputs, *matrices) for format, matrices in stacks.items()}, 5)
+    works = {format: partial(_with_gradient, moecore.experts, *inputs, *stack) for format, stack in stacks.items()}
+    times = interleaved_ms(works, 5)
     ratios = (f"{format} {ms / times['bf16']:.2f}" for format, ms in times.items())
     print(f"{name} T=8192, forward and backward, over {times['bf16']:.2f} ms:", ", ".join(ratios))
-    x, ids, weights = routed(2048)
-    errors = []
+    x, *routing = routed(2048)
     for format in FORMATS:
-        exact = reference.experts(x.float(), ids, weights, *(w.dequantize() for w in stacks[format]))
-        errors.append(
-            f"{format} {reference.relative_errors(moecore.experts(x, ids, weights, *stacks[format]), exact)[0]:.4f}"
-        )
-    print(f"{name}, error against float32:", ", ".join(errors))
+        exact = _with_gradient(reference.experts, x.float(), *routing, *(w.dequantize() for w in stacks[format]))
+        found = _with_gradient(moecore.experts, x, *routing, *stacks[format])
+        errors = (f"{reference.relative_errors(*pair)[0]:.4f}" for pair in zip(found, exact, strict=True))
+        print(f"{name} in {format}, errors of y and dx against float32:", *errors)
 
 
 def formats() -> None:

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kCombineThreads, 8) combine_kernel(const __gri
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      add_scaled(sum, kSharedExponents ? unpack_with_shared_exponent(terms[i]) : unpack<T>(terms[i]), weights[i]);
+      add_scaled(sum, unpack<T>(terms[i], kSharedExponents), weights[i]);
     }
     if ((first += kBatch) >= problem.top_k && --parts_left > 0)
       first = 0, part += int64_t(problem.plan.most_rows) * problem.width;

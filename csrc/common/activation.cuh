@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/memory.cuh"
+#include "common/shared_exponent.cuh"
 
 namespace moecore {
 
@@ -162,9 +163,15 @@ struct ActivationVjp {
 // `gradient` is that of the activations, before the routing weight.
 template <class T>
 __device__ __forceinline__ ActivationVjp activation_vjp(const Activation& activation, float weight,
-                                                        const Floats& gradient, Preactivation z) {
-  if (activation.interleaved) deinterleave(z.first, z.second);
-  Floats gate = unpack<T>(z.first), up = unpack<T>(z.second), value, slope;
+                                                        const Floats& gradient, Preactivation z,
+                                                        bool z_shares_exponents) {
+  Floats gate, up, value, slope;
+  if (z_shares_exponents) {  // One branch for both is faster.
+    gate = unpack_with_shared_exponent(z.first), up = unpack_with_shared_exponent(z.second);
+  } else {
+    gate = unpack<T>(z.first), up = unpack<T>(z.second);
+  }
+  if (activation.interleaved) deinterleave(gate, up);
   unsigned clamped_gates = 0, clamped_ups = 0;
   if (activation.clamped) {
 #pragma unroll

@@ -79,12 +79,13 @@ struct RowGemm {
   Adapter adapter;
   const Element* bias;
   Activation activation;
-  Element *out, *z, *dz;  // kActivateVjp's out is the weighted activation
-  float* dots;            // kActivateVjp: [column tiles, rows], parts of the routing weights' gradient
-  int* work_counter;      // zero at the start
-  bool plan_is_settled;   // the kernel before this one did not write the plan
-  ExpertIds few_ids;      // where it did, and the slots are no more than a warp has lanes
-  Progress decoded;       // for Hopper's plain product, where the kernel before it is still writing b
+  Element *out, *z, *dz;    // kActivateVjp's out is the weighted activation
+  float* dots;              // kActivateVjp: [column tiles, rows], parts of the routing weights' gradient
+  int* work_counter;        // zero at the start
+  bool plan_is_settled;     // the kernel before this one did not write the plan
+  ExpertIds few_ids;        // where it did, and the slots are no more than a warp has lanes
+  Progress decoded;         // for Hopper's plain product, where the kernel before it is still writing b
+  bool z_shares_exponents;  // see common/shared_exponent.cuh; so do kActivateVjp's sums if they wait in 16 bits
 
   // kStore's options. Hopper's plain product has only the first three, and no other has the second.
   bool adds;                  // to what out holds

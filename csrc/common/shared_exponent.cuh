@@ -58,10 +58,27 @@ __device__ inline Floats unpack_with_shared_exponent(uint4 vector) {
   Floats values;
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
-    const uint32_t bits = i % 2 ? words[i / 2] >> 9 : words[i / 2] << 7;
-    values[i] = fmaf(__uint_as_float((bits & 0x007fff00u) ^ 0x40c00000u), factor, offset);
+    uint32_t bits = i % 2 ? words[i / 2] >> 9 : words[i / 2] << 7;
+    asm("lop3.b32 %0, %0, 0x007fff00, 0x40c00000, 0x6a;" : "+r"(bits));  // (a & b) ^ c, which would otherwise take two
+    values[i] = fmaf(__uint_as_float(bits), factor, offset);
   }
   return values;
+}
+
+// Whether z has this form. Only bfloat16 needs it, so float16's kernels leave the code out.
+template <class T>
+__device__ inline bool z_shares_exponents(const RowGemm& problem) {
+  return kIsBfloat16<T> && problem.z_shares_exponents;
+}
+
+template <class T>
+__device__ inline uint4 pack(const Floats& values, bool shares_exponent) {
+  return shares_exponent ? pack_with_shared_exponent(values) : pack<T>(values);
+}
+
+template <class T>
+__device__ inline Floats unpack(uint4 vector, bool shares_exponent) {
+  return shares_exponent ? unpack_with_shared_exponent(vector) : unpack<T>(vector);
 }
 
 }  // namespace moecore

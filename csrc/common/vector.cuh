@@ -66,10 +66,10 @@ __device__ inline uint32_t low_halves(uint32_t a, uint32_t b) { return __byte_pe
 __device__ inline uint32_t high_halves(uint32_t a, uint32_t b) { return __byte_perm(a, b, 0x7632); }
 
 // Sixteen elements become the eight at even places and the eight at odd ones.
-__device__ inline void deinterleave(uint4& first, uint4& second) {
-  const uint4 a = first, b = second;
-  first = {low_halves(a.x, a.y), low_halves(a.z, a.w), low_halves(b.x, b.y), low_halves(b.z, b.w)};
-  second = {high_halves(a.x, a.y), high_halves(a.z, a.w), high_halves(b.x, b.y), high_halves(b.z, b.w)};
+__device__ inline void deinterleave(Floats& first, Floats& second) {
+  const Floats a = first, b = second;
+  first = {{a[0], a[2], a[4], a[6], b[0], b[2], b[4], b[6]}};
+  second = {{a[1], a[3], a[5], a[7], b[1], b[3], b[5], b[7]}};
 }
 
 __device__ inline void interleave(uint4& first, uint4& second) {

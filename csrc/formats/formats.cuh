@@ -14,6 +14,8 @@ struct Defaults {
   static constexpr bool kRowsShareScale = false;  // each 32 of them do, so one word serves for all
   static constexpr bool kScalesSums = false;      // decode leaves a float32 scale to be applied to each step's sums
   static constexpr bool kFallsShortByPowerOfTwo = false;  // so that making it up in 16 bits rounds nothing
+  // The weights also come out too large by this. shortfall() undoes it, or else dividing a float32 scale does.
+  static constexpr float kStretch = 1.0f;
 
   __device__ static float shortfall(const Packing&, int /* expert */, int /* row */) { return 1.0f; }
 };
@@ -123,13 +125,17 @@ struct Int4 : Defaults {
   }
 };
 
+// The tables hold the quantiles times kStretch, which puts them near to the type's values. Their errors must also
+// cancel over normally distributed weights: a mean error adds up along a row of activations that are mostly positive.
 template <class T, bool kHasFewSums, bool kHasExactScales = false>
 struct Nf4 : Defaults {
-  static constexpr bool kScalesSums = kHasFewSums;
-  // The tables hold the quantiles times this, which puts them nearest to the type's values. In bfloat16 they are also
-  // too small by 2^123: there, zero included, an even code and the next have the same high byte.
-  static constexpr float kStretch = 1.4368975f;
-  uint4 high_bytes, low_bytes;  // of the eight even codes, and then of the odd ones
+  static constexpr bool kScalesSums = kHasFewSums, kFallsShortByPowerOfTwo = true;
+  static constexpr float kStretch = !kIsBfloat16<T> ? 1.18458f : kScalesSums ? 1.49097f : 1.43676f;
+  // The third table is the nearest in bfloat16, but has this mean error, which is taken off as the scale is applied.
+  static constexpr float kMeanError = 1.75e-4f;
+  // Of the eight even codes, and then of the odd ones. In bfloat16 they are too small by 2^123: there, zero included,
+  // an even code and the next have the same high byte.
+  uint4 high_bytes, low_bytes;
 
   // The format is no part of a table, but keeps ptxas from loading it as a constant for every use.
   __device__ explicit Nf4(const Packing& packing) {
@@ -138,9 +144,10 @@ struct Nf4 : Defaults {
       return uint4{a + zero, b + zero, c + zero, d + zero};
     };
     high_bytes = kIsBfloat16<T> ? held(0x80818182, 0x02010100, 0x80818182, 0x02010100)
-                                : held(0xb0b6babd, 0x3c39352f, 0x00b4b8bc, 0x3d3a3733);
-    low_bytes = kIsBfloat16<T> ? held(0x8651c138, 0x05a23575, 0x00089100, 0x38cf79ed)
-                               : held(0x308a09bf, 0x2811a951, 0x003f8a00, 0xbf78c566);
+                                : held(0xaeb5b8bc, 0x3a38342e, 0x00b3b7ba, 0x3c393632);
+    low_bytes = !kIsBfloat16<T> ? held(0xe764fabd, 0xda2daa09, 0x00017c99, 0xbd556819)
+                : kScalesSums   ? held(0x8b59c83f, 0x0aa83c79, 0x000d9705, 0x3fd781f6)
+                                : held(0x8651c138, 0x05a23575, 0x00089100, 0x38cf79ed);
   }
 
   __device__ static float shortfall(const Packing&, int, int) {
@@ -163,9 +170,11 @@ struct Nf4 : Defaults {
       pairs[2 * half] = pick_bytes(low, high, 0x6240);
       pairs[2 * half + 1] = pick_bytes(low, high, 0x7351);
     }
+    const auto scaled = Factor<T, kHasExactScales>::of(words[0], kIsBfloat16<T> ? 0x1p91f : 1.0f);
+    const uint32_t offsets = kIsBfloat16<T> ? times_bfloat16(words[0], -kMeanError / kShortfallOfMovedBits<T>) : kSigns;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      if (!kScalesSums) pairs[j] = Factor<T, kHasExactScales>::of(words[0], kIsBfloat16<T> ? 0x1p91f : 1.0f)(pairs[j]);
+      if (!kScalesSums) pairs[j] = scaled(pairs[j], offsets);
       if (kScalesSums && kIsBfloat16<T>) pairs[j] = multiply<T>(pairs[j], kPowerOfTwo<Bfloat16, 123>);
     }
   }

@@ -65,6 +65,12 @@ struct ScaleWords {
   }
 };
 
+// Two float32 scales times a number, where each of the three is cut down to a bfloat16.
+template <class Words>
+__device__ inline uint32_t times_bfloat16(Words floats, float times) {
+  return multiply<Bfloat16>(high_halves(floats.low, floats.high), both(__float_as_uint(times) >> 16));
+}
+
 // Two float32 scales. In bfloat16 each is the sum of two terms, so that a weight is rounded only once, unless
 // it is known to be a bfloat16 (kIsExact).
 template <class T, bool kIsExact = false>
@@ -77,16 +83,19 @@ class Factor {
   // `times` is a power of two.
   template <class Words>
   __device__ static Factor of(Words floats, float times) {
-    if (kIsExact) return Factor(multiply<T>(high_halves(floats.low, floats.high), both(__float_as_uint(times) >> 16)));
-    return {__uint_as_float(floats.low) * times, __uint_as_float(floats.high) * times};
+    if (!kIsBfloat16<T>) return Factor(__uint_as_float(floats.low) * times, __uint_as_float(floats.high) * times);
+    const uint32_t leading = times_bfloat16(floats, times);
+    // The mantissa's next byte counts in steps of 2^-15. Read as a bfloat16 of its own, it does in steps of 2^-133.
+    const uint32_t bytes = pick_bytes(floats.low, floats.high, 0x5511) & both(255);
+    return Factor(leading, multiply<T>(multiply<T>(bytes, kPowerOfTwo<Bfloat16, 118>), leading & both(0xff80)));
   }
 
-  __device__ uint32_t operator()(uint32_t pair) const {
-    return kHasRest ? multiply_add<T>(pair, leading_, multiply<T>(pair, rest_)) : multiply<T>(pair, leading_);
+  __device__ uint32_t operator()(uint32_t pair, uint32_t added = kSigns) const {
+    return multiply_add<T>(pair, leading_, kHasRest ? multiply_add<T>(pair, rest_, added) : added);
   }
 
  private:
-  __device__ explicit Factor(uint32_t exact) : leading_(exact) {}
+  __device__ Factor(uint32_t leading, uint32_t rest) : leading_(leading), rest_(rest) {}
 
   static constexpr bool kHasRest = kIsBfloat16<T> && !kIsExact;
   uint32_t leading_, rest_;

@@ -20,7 +20,7 @@ class Dequantizer {
   static int64_t scratch_elements(Format format, int experts, int most_rows, int rows, int columns) {
     constexpr int64_t kMostElements = 255 << 20;
     // From about so many rows for each expert, it pays to decode only once.
-    const int64_t break_even_rows = format == Format::kNf4 ? 1000 : 1500;
+    const int64_t break_even_rows = format == Format::kNf4 ? 800 : 1500;
     const int64_t matrix = matrix_elements(rows, columns);
     if (matrix > kMostElements) return 0;
     const int batch = ceil_div(experts, ceil_div(experts, int(kMostElements / matrix)));

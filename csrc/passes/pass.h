@@ -76,6 +76,10 @@ class Pass {
     problem.activation = {
         Function(call_.function), gated, gated && call_.interleaved, clamped, float(call_.alpha), float(call_.limit),
         float(call_.up_offset)};
+    // Packed weights are rounded as they are decoded, and rounding z less makes up for it. But half a pass shows z to
+    // the caller, and relu's slope needs the sign of the smallest values.
+    problem.z_shares_exponents = (call_.first.format || call_.second.format) && call_.first.runs && call_.second.runs &&
+                                 problem.activation.function != Function::kRelu;
     problem.work_counter = next_work_counter();
     return problem;
   }

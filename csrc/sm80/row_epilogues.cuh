@@ -32,7 +32,7 @@ struct RowEpilogue {
 
   __device__ __forceinline__ void activate() const {
     if constexpr (S::kEpilogueBatch > 1) {
-      if (is_swiglu()) return activate_gated<true>();
+      if (is_plain_swiglu()) return activate_gated<true>();
     }
     problem.activation.gated ? activate_gated<false>() : activate_ungated();
   }
@@ -63,8 +63,7 @@ struct RowEpilogue {
       Floats values = bias;
       add_scaled(values, result.at(row, Share::column()), problem.scale);
       if (problem.adds) add_scaled(values, unpack<T>(load_vector(problem.out + place)), 1.0f);
-      store_vector(problem.out + place,
-                   problem.out_shares_exponents ? pack_with_shared_exponent(values) : pack<T>(values));
+      store_vector(problem.out + place, pack<T>(values, problem.out_shares_exponents));
       if (problem.weighted_out) {
         Floats weighted{};
         add_scaled(weighted, values, problem.plan.rows[tile.first_row + row].weight);
@@ -94,15 +93,16 @@ struct RowEpilogue {
     const Floats bias = bias_at(column);
 #pragma unroll 1
     for (int row = Share::row(0); row < tile.rows; row += Share::kRowsPerPass) {
-      const Floats z = preactivation(row, Share::column(), column, bias);
+      const Floats z = preactivation(row, Share::column(), column, bias, z_shares_exponents<T>(problem));
       store(row, column, moecore::activate_ungated<T>(problem.activation, z));
     }
   }
 
-  template <bool kIsSwiglu>
+  template <bool kIsPlainSwiglu>
   __device__ void activate_gated() const {
-    constexpr int kBatch = kIsSwiglu ? S::kEpilogueBatch : 1;
-    const Activation activation = kIsSwiglu ? swiglu() : problem.activation;
+    constexpr int kBatch = kIsPlainSwiglu ? S::kEpilogueBatch : 1;
+    const Activation activation = kIsPlainSwiglu ? swiglu() : problem.activation;
+    const bool shares_exponents = !kIsPlainSwiglu && z_shares_exponents<T>(problem);
     using Share = TileCopy<S::kThreads, S::kThreads, S::kN / 2>;
     const int column = column_tile * (S::kN / 2) + Share::column();
     if (column >= problem.n) return;
@@ -110,15 +110,15 @@ struct RowEpilogue {
     const Floats first_bias = bias_at(in_z.first), second_bias = bias_at(in_z.second);
 #pragma unroll kBatch
     for (int row = Share::row(0); row < tile.rows; row += Share::kRowsPerPass) {
-      const Floats first = preactivation(row, in_tile.first, in_z.first, first_bias);
-      const Floats second = preactivation(row, in_tile.second, in_z.second, second_bias);
-      store(row, column, moecore::activate_gated<T>(activation, first, second, !kIsSwiglu));
+      const Floats first = preactivation(row, in_tile.first, in_z.first, first_bias, shares_exponents);
+      const Floats second = preactivation(row, in_tile.second, in_z.second, second_bias, shares_exponents);
+      store(row, column, moecore::activate_gated<T>(activation, first, second, !kIsPlainSwiglu));
     }
   }
 
   // kAhead passes' rows of z are on their way while one is worked on.
   template <int kAhead>
-  __device__ void activate_vjp(const Activation& activation) const {
+  __device__ void activate_vjp(const Activation& activation, bool shares_exponents) const {
     using Share = TileCopy<S::kThreads, S::kThreads, S::kN>;
     const int column = column_tile * S::kN + Share::column();
     const auto exists = [&](int pass) { return Share::row(pass) < tile.rows && column < problem.n; };
@@ -137,7 +137,7 @@ struct RowEpilogue {
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
         const Floats gradient = result.at(Share::row(first + i), Share::column());
-        const ActivationVjp vjp = activation_vjp<T>(activation, weights[i], gradient, z[i]);
+        const ActivationVjp vjp = activation_vjp<T>(activation, weights[i], gradient, z[i], shares_exponents);
         request(i, first + i + kAhead);
         if (exists(first + i)) vjp.store(problem, activation, tile.first_row + Share::row(first + i), column);
         dots[i] = exists(first + i) ? vjp.dot : 0.0f;
@@ -153,12 +153,14 @@ struct RowEpilogue {
 
   __device__ __forceinline__ void activate_vjp() const {
     if constexpr (S::kEpilogueBatch > 1) {
-      if (is_swiglu()) return activate_vjp<S::kEpilogueBatch>(swiglu());
+      if (is_plain_swiglu()) return activate_vjp<S::kEpilogueBatch>(swiglu(), false);
     }
-    activate_vjp<1>(problem.activation);
+    activate_vjp<1>(problem.activation, z_shares_exponents<T>(problem));
   }
 
-  __device__ bool is_swiglu() const { return problem.activation.kind() == ActivationKind::kSwiglu; }
+  __device__ bool is_plain_swiglu() const {
+    return problem.activation.kind() == ActivationKind::kSwiglu && !z_shares_exponents<T>(problem);
+  }
   __device__ Activation swiglu() const { return problem.activation.template of_kind<ActivationKind::kSwiglu>(); }
 
   __device__ Floats bias_at(int column) const {
@@ -167,11 +169,14 @@ struct RowEpilogue {
   }
 
   // The product plus the bias, which is also kept as z when that is asked for.
-  __device__ Floats preactivation(int row, int tile_column, int z_column, const Floats& bias) const {
+  __device__ Floats preactivation(int row, int tile_column, int z_column, const Floats& bias,
+                                  bool shares_exponents) const {
     Floats values = result.at(row, tile_column);
     add_scaled(values, bias, 1.0f);
-    if (problem.z)
-      store_vector(problem.z + int64_t(tile.first_row + row) * problem.z_width() + z_column, pack<T>(values));
+    if (problem.z) {
+      store_vector(problem.z + int64_t(tile.first_row + row) * problem.z_width() + z_column,
+                   pack<T>(values, shares_exponents));
+    }
     return values;
   }
 

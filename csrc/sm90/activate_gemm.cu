@@ -46,8 +46,8 @@ class ActivateEpilogue {
       send_ungated(0);
       with_function<T>(activation, [&](auto function) { stage_ungated(sums, 1, function); });
     }
-    z_[0].template pack_from<T>(sums, 0);
-    z_[1].template pack_from<T>(sums, 1);
+    z_[0].template pack_from<T>(sums, 0, z_shares_exponents<T>(problem_));
+    z_[1].template pack_from<T>(sums, 1, z_shares_exponents<T>(problem_));
     sent_ = -Piece::kRows;
   }
 

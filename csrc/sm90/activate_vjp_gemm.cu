@@ -32,9 +32,9 @@ class ActivateVjpEpilogue {
     request_rows();
     for (int ahead = kRowsAtOnce; ahead < kRowsAhead; ++ahead) prefetch_row(ahead);
     Piece upper;
-    upper.pack_from<T>(sums, 0);
+    upper.pack_from<T>(sums, 0, shares_exponents());
     staging_.put(upper);
-    lower_.pack_from<T>(sums, 1);
+    lower_.pack_from<T>(sums, 1, shares_exponents());
   }
 
   __device__ bool is_busy() const { return done_ < own_.rows; }
@@ -44,8 +44,9 @@ class ActivateVjpEpilogue {
     ActivationVjp results[kRowsAtOnce];
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce; ++i) {
-      const Floats gradient = unpack<T>(staging_.vector_of_row(first + i));
-      results[i] = activation_vjp<T>(activation(), __shfl_sync(kWholeWarp, weights_, first + i), gradient, z_[i]);
+      const Floats gradient = unpack<T>(staging_.vector_of_row(first + i), shares_exponents());
+      results[i] = activation_vjp<T>(activation(), __shfl_sync(kWholeWarp, weights_, first + i), gradient, z_[i],
+                                     shares_exponents());
       staging_.leave_term(first + i, rows_ > 0 ? results[i].dot : 0.0f);
     }
     __syncwarp();  // the stores go out together: an earlier one would hold the arithmetic up
@@ -68,6 +69,7 @@ class ActivateVjpEpilogue {
   static constexpr int kRowsAhead = 2 * kRowsAtOnce;  // in L2; further ahead is slower
 
   __device__ Activation activation() const { return problem_.activation.of_kind<kKind>(); }
+  __device__ bool shares_exponents() const { return z_shares_exponents<T>(problem_); }
   __device__ int z_width() const { return activation().inputs_for(n_); }
   __device__ int to_second() const { return GateAndUpColumns(activation(), 0, n_).second; }
 

@@ -35,24 +35,27 @@ class Run {
       const uint32_t* words = plane.at(expert, 0, 0) + uint32_t(plane.index(row, column_));
       words_[index].low = words_[index].high = index == 0 || plane.words ? __ldg(words) : 0;
     }
-    shortfall_ = format.shortfall(problem.packing, expert, row);
+    shortfall_ = format.shortfall(problem.packing, expert, row) * F::kStretch;
   }
 
   // Two lanes fill each of the lines.
   __device__ __forceinline__ void decode(const F& format, uint32_t lines) const {
-    const float factor = shortfall_ * (F::kScalesSums ? __uint_as_float(words_[0].low) : 1.0f);
     const auto scaled = [&](uint32_t pair) {
       if (kIsBfloat16<T> || F::kFallsShortByPowerOfTwo)
-        return formats::Factor<T, F::kFallsShortByPowerOfTwo>(factor, factor)(pair);
-      return pack<T>(unpack<T>(pair).x * factor, unpack<T>(pair).y * factor);
+        return formats::Factor<T, F::kFallsShortByPowerOfTwo>(shortfall_, shortfall_)(pair);
+      return pack<T>(unpack<T>(pair).x * shortfall_, unpack<T>(pair).y * shortfall_);
     };
+    formats::ScaleWords<true> words[] = {words_[0], words_[1]};
+    if (F::kStretch != 1) {  // Undone in the scale, it adds no rounding.
+      words[0].low = words[0].high = __float_as_uint(__uint_as_float(words[0].low) * (1 / F::kStretch));
+    }
     uint32_t pairs[4][4];  // [word of the codes][vector]
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       uint32_t own[kCodeVectors];
 #pragma unroll
       for (int v = 0; v < kCodeVectors; ++v) own[v] = reinterpret_cast<const uint32_t*>(&codes_[v])[word];
-      format.decode(own, words_, {int(column_ / 64), int(column_ / 32 % 2)}, pairs[word]);
+      format.decode(own, words, {int(column_ / 64), int(column_ / 32 % 2)}, pairs[word]);
     }
 #pragma unroll
     for (int v = 0; v < kRunVectors; ++v) {
@@ -100,7 +103,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(32 * kD
   const uint32_t lines = shared_address(staging) + warp_index() * kChunkBytes;
   const uint32_t last_run = problem.rows * job.runs_of_row - 1;
   int* unreported = nullptr;
-  formats::with_format<T, false, true, false>(problem.packing, [&](auto choice) {
+  formats::with_format<T, false, false, false>(problem.packing, [&](auto choice) {
     auto format = choice.make(problem.packing);
 #pragma unroll 1
     for (uint32_t chunk = blockIdx.x * kDequantizeWarps + warp_index(); chunk < end;

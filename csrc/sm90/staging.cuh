@@ -14,7 +14,8 @@ struct Piece {
   uint32_t blocks[Accumulators::kBlocks];
 
   template <class T>
-  __device__ void pack_from(Accumulators& sums, int lower) {
+  __device__ void pack_from(Accumulators& sums, int lower, bool shares_exponents) {
+    if (shares_exponents) return pack_with_shared_exponents(sums, lower);
 #pragma unroll
     for (int block = 0; block < Accumulators::kBlocks; ++block) blocks[block] = sums.packed<T>(block, lower);
   }
@@ -190,9 +191,9 @@ class RowWriter {
     to_ = &to;
     own_ = WarpRows::of(tile, warp_);
     Piece upper;
-    shares_exponents ? upper.pack_with_shared_exponents(sums, 0) : upper.pack_from<T>(sums, 0);
+    upper.pack_from<T>(sums, 0, shares_exponents);
     staging_.replace(upper);
-    shares_exponents ? lower_.pack_with_shared_exponents(sums, 1) : lower_.pack_from<T>(sums, 1);
+    lower_.pack_from<T>(sums, 1, shares_exponents);
     matrix_ = matrix;
     sent_ = 0;
   }

@@ -20,18 +20,15 @@ struct Low {
   static constexpr int kBlocksAtOnce = 2, kRingBytes = 78 * 1024, kFeedRegisters = 32, kMathRegisters = 104;
 };
 
-// A warpgroup's finished sums pass through shared memory as rows of floats or of elements, padded to spread over the
-// banks. The strides are in bytes.
-constexpr int kFloatRows = 32, kFloatStride = 4 * kGroupColumns + 16;
-constexpr int kElementRows = 64, kElementStride = 2 * kGroupColumns + 16;
-constexpr int kStagingBytes = std::max(kFloatRows * kFloatStride, kElementRows* kElementStride);
+// A warpgroup's finished sums pass through shared memory so many rows at a time, padded to spread over the banks.
+constexpr int kStagedRows = 32, kStagedRowBytes = 4 * kGroupColumns + 16;
 
 constexpr int kMostStages = 6;
 
 template <class S>
 struct alignas(1024) Shared {
   unsigned char ring[S::kRingBytes];
-  unsigned char staging[kGroups][kStagingBytes];
+  unsigned char staging[kGroups][kStagedRows * kStagedRowBytes];
   Tile tickets[kTickets];
   Barrier full[kMostStages], empty[kMostStages];
   Ring<kTickets> ticket_ring;

@@ -11,13 +11,6 @@
 
 namespace moecore::sm90::packed {
 
-// Calls body with `top` as a constant, since registers have no index. Where it is the first part's, it does nothing.
-template <class S, int kPartRows, int kTop = kPartRows, class Body>
-__device__ __forceinline__ void at_later_part(int top, Body body) {
-  if constexpr (kTop < S::kMostRows)
-    top == kTop ? body(kTop) : at_later_part<S, kPartRows, kTop + kPartRows>(top, body);
-}
-
 template <class T, class S>
 class TileWriter {
  public:
@@ -45,7 +38,37 @@ class TileWriter {
  private:
   // The halves of a vector trade places in every other line, so that eight lanes' first halves cover all the banks.
   __device__ uint32_t float_place(int row, int column) const {
-    return staging_ + row * kFloatStride + 4 * (column ^ (column >> 3 & 4));
+    return staging_ + row * kStagedRowBytes + 4 * (column ^ (column >> 3 & 4));
+  }
+
+  // The part from row kTop.
+  template <int kTop>
+  __device__ __forceinline__ void stage(const Sums<S>& sums) const {
+    const uint32_t corner = float_place(thread_ % 4 * 2, thread_ / 32 * 32 + thread_ % 32 / 4);
+#pragma unroll
+    for (int i = 0; i < kStagedRows; ++i) {
+      if (kTop + i >= S::kMostRows) continue;
+      const int strip = i % 2, sum = i / 2;
+      const int offset = (sum / 4 * 8 + sum % 2) * kStagedRowBytes + 4 * (16 * strip + sum / 2 % 2 * 8);
+      asm volatile("st.shared.f32 [%0], %1;" ::"r"(corner + offset), "f"(sums[strip][kTop / 2 + sum]) : "memory");
+    }
+  }
+
+  // Registers have no index, so this finds `top` among the constants. It leaves out the first part.
+  template <int kTop = kStagedRows>
+  __device__ __forceinline__ void stage_later_part(const Sums<S>& sums, int top) const {
+    if constexpr (kTop < S::kMostRows)
+      top == kTop ? stage<kTop>(sums) : stage_later_part<kTop + kStagedRows>(sums, top);
+  }
+
+  __device__ Floats staged(int row, int column, int rows_below) const {
+    Floats values;
+#pragma unroll
+    for (int i = 0; i < kVector; i += 4) {
+      const uint4 half = read_shared(float_place(row, column + i) + rows_below * kStagedRowBytes);
+      memcpy(values.value + i, &half, sizeof half);
+    }
+    return values;
   }
 
   // Calls body(top, vectors) for each part. Vector i is in the row `row + i / kInRow * kRowsApart` of the part, at
@@ -54,29 +77,15 @@ class TileWriter {
   __device__ __forceinline__ void in_parts(const Sums<S>& sums, int row, const int (&columns)[kInRow],
                                            Body body) const {
     constexpr int kRowsApart = 8 * kInRow;
-    const uint32_t corner = float_place(thread_ % 4 * 2, thread_ / 32 * 32 + thread_ % 32 / 4);
-    const auto stage = [&](int top) MOECORE_INLINE {
-#pragma unroll
-      for (int i = 0; i < kFloatRows; ++i) {
-        if (top + i >= S::kMostRows) continue;
-        const int strip = i % 2, sum = i / 2;
-        const int offset = (sum / 4 * 8 + sum % 2) * kFloatStride + 4 * (16 * strip + sum / 2 % 2 * 8);
-        asm volatile("st.shared.f32 [%0], %1;" ::"r"(corner + offset), "f"(sums[strip][top / 2 + sum]) : "memory");
-      }
-    };
-    stage(0);
+    stage<0>(sums);
 #pragma unroll 1
-    for (int top = 0; top < tile_.rows; top += kFloatRows) {
+    for (int top = 0; top < tile_.rows; top += kStagedRows) {
       sync_warpgroup();
       Floats vectors[4];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const uint32_t place = float_place(row, columns[i / 2 % kInRow] + i % 2 * 4);
-        const uint4 half = read_shared(place + i / 2 / kInRow * kRowsApart * kFloatStride);
-        memcpy(vectors[i / 2].value + i % 2 * 4, &half, sizeof half);
-      }
+      for (int i = 0; i < 4; ++i) vectors[i] = staged(row, columns[i % kInRow], i / kInRow * kRowsApart);
       sync_warpgroup();
-      at_later_part<S, kFloatRows>(top + kFloatRows, stage);
+      stage_later_part(sums, top + kStagedRows);
       body(top, vectors);
     }
   }
@@ -100,7 +109,7 @@ class TileWriter {
     constexpr int kRowsApart = 8 * kInRow;
     const int row = thread_ / kVectors, in_tile = thread_ % kVectors * kVector;
     const int column = column_tile_ * kOutputs + in_tile, rows = column < problem_.n ? tile_.rows - row : 0;
-    const GateAndUpColumns staged(activation, in_tile, kOutputs), in_z(activation, column, problem_.n);
+    const GateAndUpColumns in_part(activation, in_tile, kOutputs), in_z(activation, column, problem_.n);
     Element* out = problem_.out + int64_t(tile_.first_row + row) * problem_.n + column;
     Element* z = problem_.z + int64_t(tile_.first_row + row) * kInRow * problem_.n + in_z.first;
     const auto finish = [&](int top, const Floats(&vectors)[4]) MOECORE_INLINE {
@@ -108,7 +117,7 @@ class TileWriter {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           store_vector_if(top + i / kInRow * kRowsApart < rows, z + i % kInRow * (in_z.second - in_z.first),
-                          pack<T>(vectors[i]));
+                          pack<T>(vectors[i], z_shares_exponents<T>(problem_)));
           if (i % kInRow == kInRow - 1) z += kRowsApart * kInRow * problem_.n;
         }
       }
@@ -120,35 +129,16 @@ class TileWriter {
       }
     };
     if constexpr (kGated) {
-      in_parts(sums, row, {staged.first, staged.second}, finish);
+      in_parts(sums, row, {in_part.first, in_part.second}, finish);
     } else {
       in_parts(sums, row, {in_tile}, finish);
     }
   }
 
-  // The sums wait in 16 bits, which leaves registers for z to be asked for kAhead passes of eight rows early.
+  // z is asked for kAhead passes of eight rows early.
   __device__ __forceinline__ void activate_vjp(const Sums<S>& sums, const Activation& activation) const {
     constexpr int kAhead = 2;  // More are no faster, and bringing z into L2 first is slower.
-    uint32_t waiting[S::kMostRows / 8][4];
-#pragma unroll
-    for (int i = 0; i < S::kMostRows / 2; ++i) {
-      const float* pair = sums[i / 2 % 2] + i / 4 * 4 + i % 2 * 2;
-      waiting[i / 4][i % 4] = opaque(pack<T>(pair[0], pair[1]));
-    }
-    const uint32_t corner = staging_ + thread_ % 8 * kElementStride + 2 * kVector * (thread_ / 8);
-    const auto stage = [&](int top) MOECORE_INLINE {
-#pragma unroll
-      for (int row = 0; row < kElementRows; row += 8) {
-        if (top + row >= S::kMostRows) continue;
-        const uint32_t* four = waiting[(top + row) / 8];
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                     :
-                     : "r"(corner + row * kElementStride), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
-                     : "memory");
-      }
-    };
-    stage(0);
-
+    stage<0>(sums);
     const int row = thread_ / 16, in_tile = thread_ % 16 * kVector, column = column_tile_ * kGroupColumns + in_tile;
     const int first_row = tile_.first_row + row, rows = column < problem_.n ? tile_.rows - row : 0;
     const GateAndUpColumns in_z(activation, column, problem_.n);
@@ -170,17 +160,17 @@ class TileWriter {
     for (int i = 0; i < kAhead; ++i) request(i, 8 * i);
 #pragma unroll 1
     for (int top = 0; top < tile_.rows; top += 8 * kAhead) {
-      if (top % kElementRows == 0) {
+      if (top % kStagedRows == 0) {
         if (top > 0) sync_warpgroup();
-        at_later_part<S, kElementRows>(top, stage);
+        stage_later_part(sums, top);
         sync_warpgroup();
       }
-      const uint32_t place = staging_ + (top % kElementRows + row) * kElementStride + 2 * in_tile;
       float terms[kAhead];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i, dz += 8 * z_width, out += 8 * problem_.n) {
-        const Floats gradient = unpack<T>(read_shared(place + 8 * i * kElementStride));
-        const ActivationVjp vjp = activation_vjp<T>(activation, weights[i], gradient, z[i]);
+        const Floats gradient = staged(row, in_tile, top % kStagedRows + 8 * i);
+        const ActivationVjp vjp =
+            activation_vjp<T>(activation, weights[i], gradient, z[i], z_shares_exponents<T>(problem_));
         request(i, top + 8 * (i + kAhead));
         const bool exists = top + 8 * i < rows;
         store_vector_if(exists, dz, vjp.dz.first);

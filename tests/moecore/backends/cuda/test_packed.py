@@ -1,5 +1,7 @@
 """Quantised weights and adapters on the kernels, against a float32 loop over the matrices that they stand for."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -82,24 +84,57 @@ def test_two_streams_decode_and_multiply_at_once():
         assert_same(results, alone)
 
 
-@pytest.mark.parametrize("tokens", [8, 128, 512, 4096, 8192])
-@pytest.mark.parametrize("widths", [(1024, 512), (2880, 2880)], ids=str)
+def assert_within_four_thousandths(inputs, formats, **options):
+    """The output and every gradient."""
+    packed = {name: moecore.quantize(inputs.pop(name), format) for name, format in formats.items()}
+    exact = {name: w.dequantize() for name, w in packed.items()}
+    found = cases.results(partial(cases.on_kernels, **packed), inputs, **options)
+    errors = cases.errors(found, inputs, partial(reference.experts, **exact), **options)
+    assert not {name: norm for name, (norm, _) in errors.items() if not norm <= 0.004}
+
+
+@pytest.mark.parametrize("tokens", [16, 128, 512, 4096, 8192])
+@pytest.mark.parametrize(
+    ("widths", "options"),
+    [((1024, 512), {}), ((2880, 2880), {"activation": CLAMPED, "interleaved": True, "biased": True})],
+    ids=["qwen", "gpt-oss"],
+)
 @pytest.mark.parametrize("format", FORMATS)
-def test_the_output_is_within_four_thousandths(format, widths, tokens):
-    inputs = Case(tokens, *widths, 16, 4).inputs()
+def test_results_are_within_four_thousandths(format, widths, options, tokens):
+    case = Case(tokens, *widths, 16, 4, **options)
+    assert_within_four_thousandths(case.inputs(), {"w_in": format, "w_out": format}, **case.options)
+
+
+@pytest.mark.parametrize("dtype", cases.HALF_TYPES, ids=str)
+@pytest.mark.parametrize("tokens", [8, 100, 2000])
+@pytest.mark.parametrize("format", FORMATS)
+def test_decoding_errors_do_not_add_up_along_a_row(format, tokens, dtype):
+    """Both x and the output's gradient are ones, so a mean error of the weights would count 64 times."""
+    inputs = Case(tokens, 4096, 512, 1, 1, dtype=dtype).inputs()
+    x = torch.ones_like(inputs.pop("x"), requires_grad=True)
     packed = {name: moecore.quantize(inputs[name], format) for name in ("w_in", "w_out")}
-    exact = cases.in_float32(inputs) | {name: w.dequantize() for name, w in packed.items()}
-    assert reference.relative_errors(cases.on_kernels(**inputs | packed), reference.experts(**exact))[0] <= 0.004
+    found = cases.on_kernels(x, **inputs | packed)
+    expected = reference.experts(x.float(), **inputs | {name: w.dequantize() for name, w in packed.items()})
+    gradients = [torch.autograd.grad(y.sum(), x)[0] for y in (found, expected)]
+    for pair in (found, expected), gradients:
+        assert reference.relative_errors(*pair)[0] < (0.008 if dtype == torch.bfloat16 else 0.0015)
+
+
+@pytest.mark.parametrize("sizes", [DECODE, LARGE, LONG], ids=str)
+def test_relu_keeps_the_sign_of_the_smallest_values(sizes):
+    """MXFP4 is decoded exactly, so no slope should differ from float32's."""
+    case = Case(*sizes, "relu")
+    assert_within_four_thousandths(case.inputs(), {"w_in": "mxfp4", "w_out": "mxfp4"}, **case.options)
 
 
 @pytest.mark.parametrize("sizes", [DECODE, LARGE, LONG], ids=str)
 @pytest.mark.parametrize("size", [1e-9, 1e6])
 @pytest.mark.parametrize("format", FORMATS)
-def test_scales_far_from_one(format, size, sizes):
-    inputs = Case(*sizes).inputs()
-    packed = moecore.quantize(inputs["w_out"] * size, format)
-    expected = reference.experts(**cases.in_float32(inputs) | {"w_out": packed.dequantize()})
-    assert reference.relative_errors(cases.on_kernels(**inputs | {"w_out": packed}), expected)[0] <= 0.004
+@pytest.mark.parametrize("scaled", ["w_in", "w_out"])
+def test_scales_far_from_one(scaled, format, size, sizes):
+    inputs = Case(*sizes, "relu2").inputs()
+    inputs[scaled] *= size
+    assert_within_four_thousandths(inputs, {"w_in": format, "w_out": format}, activation="relu2")
 
 
 @pytest.mark.parametrize("sizes", [DECODE, LOW_TILES, LARGE, LONG], ids=str)
