@@ -46,6 +46,21 @@ struct Fp8 : Defaults {
   }
 };
 
+// Where a scale holds for a whole row, it is applied to the sums, and no weight is rounded.
+struct Fp8WithRowScales : Defaults {
+  static constexpr int kBits = 8, kPlanes = 0;
+
+  __device__ static float shortfall(const Packing& packing, int expert, int row) {
+    return __uint_as_float(*packing.scales.at(expert, row, 0)) * kShortfallOfMovedBits<Bfloat16>;
+  }
+
+  template <class Words>
+  __device__ void decode(const uint32_t* codes, const Words*, const Place& place, uint32_t (&pairs)[4]) const {
+    const Words ones{__float_as_uint(1.0f), __float_as_uint(1.0f)};
+    Fp8<Bfloat16, false, true>{}.decode(codes, &ones, place, pairs);
+  }
+};
+
 template <class T>
 struct Mxfp4 : Defaults {
   static constexpr bool kFallsShortByPowerOfTwo = true;
@@ -202,6 +217,9 @@ __host__ __device__ __forceinline__ void with_format(const Packing& packing, Bod
   const bool has_own_type = packing.scale_type == (kIsBfloat16<T> ? ScaleType::kBfloat16 : ScaleType::kFloat16);
   switch (packing.format) {
     case Format::kFp8:
+      if constexpr (kIsBfloat16<T> && !kTransposed) {
+        if (packing.scales.column_shift == Plane::kWhole) return body(Choice<Fp8WithRowScales>{});
+      }
       if constexpr (kIsShortOfTime) {
         const bool in_blocks = !kTransposed || packing.scales.row_shift >= 5;
         if (kIsBfloat16<T> && in_blocks && has_own_type) return body(Choice<Fp8<T, kTransposed, kIsBfloat16<T>>>{});

@@ -29,6 +29,14 @@ class Dequantizer {
     return most_rows < fewest_rows * experts ? 0 : batch * matrix;
   }
 
+  // With one scale for a matrix, FP8 has only eight mantissas to round, and all may round badly. The forward product's
+  // own loop rounds none.
+  static bool suits(const RowGemm& problem) {
+    const Plane& scales = problem.packing.scales;
+    return !(problem.packing.format == Format::kFp8 && problem.k_major() && scales.column_shift == Plane::kWhole &&
+             scales.row_shift > 0);
+  }
+
   Dequantizer(Launcher& launcher, const Family& family, DequantizedScratch scratch)
       : launcher_(launcher), family_(family), scratch_(scratch) {
     if (scratch.count_size) launcher.clear(scratch.counts, scratch.count_size * sizeof(int));

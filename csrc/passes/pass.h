@@ -105,7 +105,8 @@ class Pass {
   }
 
   int multiply(const RowGemm& problem, const MoecoreProjection& projection) {
-    if (const int64_t size = dequantized_elements(call_, projection)) return dequantizer_.multiply(problem, size);
+    const int64_t scratch = dequantized_elements(call_, projection);
+    if (scratch && Dequantizer::suits(problem)) return dequantizer_.multiply(problem, scratch);
     return (projection.format ? family_.packed : family_.plain)(launcher_, problem);
   }
 

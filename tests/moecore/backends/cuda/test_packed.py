@@ -44,6 +44,7 @@ def test_every_checkpoint(kind, sizes, dtype):
         (("nf4", "fp8"), {"activation": "gelu"}),
         ((None, "int4"), {"activation": "geglu"}),
         (("nvfp4", None), {"transposed": True}),
+        (("fp8-tensor", "fp8-channel"), {"activation": CLAMPED, "interleaved": True}),
     ],
     ids=str,
 )
@@ -103,6 +104,18 @@ def assert_within_four_thousandths(inputs, formats, **options):
 def test_results_are_within_four_thousandths(format, widths, options, tokens):
     case = Case(tokens, *widths, 16, 4, **options)
     assert_within_four_thousandths(case.inputs(), {"w_in": format, "w_out": format}, **case.options)
+
+
+@pytest.mark.parametrize("tokens", [4, 20, 300, 4000])
+def test_one_scale_for_a_matrix_is_not_rounded_into_the_weights(tokens):
+    """Of all scales, this one rounds FP8's eight mantissas worst."""
+    inputs, scales = Case(tokens, 1024, 512, 1, 1).inputs(), torch.full((1, 1, 1), 1.246 * 2**-11, device="cuda")
+    packed = {}
+    for name in "w_in", "w_out":
+        codes = (inputs[name] / scales).to(torch.float8_e4m3fn)
+        packed[name] = moecore.QuantizedWeights.from_parts("fp8", codes, scales, block=codes.shape[1:])
+    exact = cases.in_float32(inputs) | {name: w.dequantize() for name, w in packed.items()}
+    assert reference.relative_errors(cases.on_kernels(**inputs | packed), reference.experts(**exact))[0] <= 0.003
 
 
 @pytest.mark.parametrize("dtype", cases.HALF_TYPES, ids=str)
@@ -186,6 +199,7 @@ def test_fp8_activations_round_as_the_portable_path_does(kind, case):
         ("mxfp4", (16, 5), {"activation": CLAMPED, "interleaved": True, "biased": True}),
         ("nf4", (256, 136), {"dtype": torch.float16, "routing": "holes"}),
         ("fp8", (8, 0), {"activation": "gelu"}),
+        ("fp8-channel", (8, 72), {"biased": True}),
     ],
     ids=str,
 )

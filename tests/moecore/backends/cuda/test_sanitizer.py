@@ -44,7 +44,13 @@ if __name__ == "__main__":
         cases.results(cases.on_kernels, case.inputs(), **case.options)
     cases.results(cases.on_kernels, cases.Case(1000, 8, 8, 300, 8).inputs())
     for sizes in cases.DECODE, cases.LARGE:
-        for kinds in ("fp8", "mxfp4"), ("nvfp4", "int4-half-zeros"), ("nf4", "int4"), (None, None):
+        for kinds in (
+            ("fp8", "mxfp4"),
+            ("nvfp4", "int4-half-zeros"),
+            ("nf4", "int4"),
+            (None, "fp8-channel"),
+            (None, None),
+        ):
             cases.Variant(cases.Case(*sizes, routing="holes"), kinds, (16, 72)).results()
     cases.Variant(cases.Case(2800, 72, 40, 3, 2), ("fp8", "int4-half-zeros"), (16, 0)).results()
     for tokens in 2000, 6000:  # low and tall tiles, several for each block
